@@ -27,10 +27,11 @@ from .config import (
 )
 from .data.catalog import load_split
 from .data.checks import build_split, describe_dataset
+from .data.class_selection import split_class_list
 from .data.merging import join_paths
 from .data.reading import read_dataset
 from .data.records import Dataset, Split
-from .data.selection import read_held_out, read_test_data
+from .data.selection import iterate_held_out, read_test_data
 from .engine import recipe, run
 from .engine.datasets import Datasets, summarize_for_run
 from .engine.description import describe_recipe
@@ -84,6 +85,7 @@ def train(
     output: PathLike,
     *,
     val: PathLike | None = None,
+    classes: Sequence[str] = (),
     config: PathLike | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
@@ -102,6 +104,7 @@ def train(
             resumed run may give None.
         output: the run directory.
         val: validation data. By default the data's own split, or a held-out fifth.
+        classes: the classes to keep, each as NAME, or NEW=OLD to rename or merge. By default all.
         config: a config's name or file. By default, the recipe for the device.
         epochs: by default, chosen by the size of the data.
         minutes: a time budget for the whole call. With `epochs`, the run keeps to both.
@@ -126,7 +129,7 @@ def train(
         if not isinstance(count, int) or count < 1:
             raise UserError(f"{name} is {count!r}; it must be a whole number above 0.")
     values = {"MODEL.DEVICE": device, "INPUT.TILE_SIZE": tile, "SOLVER.MAX_MINUTES": minutes}
-    pairs = _flatten_overrides(overrides, values)
+    pairs = _flatten_overrides(overrides, values | {"DATASETS.CLASSES": _to_tuple(classes) or None})
     directory = RunDirectory(_convert_to_path(output).absolute())
     cluster = Cluster(num_gpus, imports_main=False)
 
@@ -171,6 +174,7 @@ def evaluate(
     output: PathLike,
     *,
     split: str | None = None,
+    classes: Sequence[str] = (),
     threshold: float | None = None,
     config: PathLike | None = None,
     tile: int | None = None,
@@ -184,6 +188,7 @@ def evaluate(
     Args:
         model: a checkpoint, a run directory for its best model, or an exported `.onnx` file.
         split: "train", "val", "test" or "all". By default "val", if the data has one.
+        classes: as in `train`, for the data and the detections. By default, as it was trained.
         threshold: of precision, recall and the errors. By default, the one with the best F1.
         config: the config of a stock Detectron2 checkpoint.
         tile: the side of a tile in pixels, or 0 for none. By default, as the model was trained.
@@ -194,6 +199,7 @@ def evaluate(
     """
     pairs = _flatten_overrides(overrides, {"MODEL.PRECISION": precision, "INPUT.TILE_SIZE": tile})
     paths, output_directory = _convert_to_paths(data), _convert_to_path(output).absolute()
+    classes = _to_tuple(classes)
     with _enter_job(imports):
         if is_onnx_file(model):
             detector = Detector.load(
@@ -203,11 +209,13 @@ def evaluate(
                 device=device,
                 precision=precision,
             )
-            evaluate_onnx(detector, paths, output_directory, split, tile, threshold)
+            evaluate_onnx(detector, paths, output_directory, split, tile, threshold, classes)
         else:
             checkpoint = read_checkpoint(model)
             cfg = build_inference_config(checkpoint, config, pairs, device)
-            dataset, split = read_test_data(paths, split, checkpoint.get_history())
+            if "DATASETS.CLASSES" in pairs[::2]:
+                classes = classes or cfg.DATASETS.CLASSES
+            dataset, split = read_test_data(paths, split, checkpoint.get_history(), classes)
             values = {"DATASETS.TEST": (f"{dataset.path}:{split}",), "OUTPUT_DIR": output_directory}
             merge_values(cfg, values | {"TEST.EXPECTED_RESULTS": []}, OVERRIDE)
             datasets = {str(dataset.path): dataset}
@@ -223,6 +231,7 @@ def evaluate_results(
     output: PathLike,
     *,
     split: str | None = None,
+    classes: Sequence[str] = (),
     threshold: float | None = None,
 ) -> Report:
     """`evaluate` for `results`: a COCO results file, or a `predictions.json`."""
@@ -231,14 +240,16 @@ def evaluate_results(
     if threshold is not None and not math.isfinite(threshold):
         raise UserError(f"The threshold is {threshold}; give a finite number.")
     detections, paths = read_results(_convert_to_path(results)), _convert_to_paths(data)
-    dataset, split_name = read_test_data(paths, split, open_images=False)
-    if not split and split_name == "all":
+    classes = _to_tuple(classes)
+    dataset, split_name = read_test_data(paths, split, classes=classes, open_images=False)
+    if split in (None, "val") and (dataset.held_out or split_name == "all"):
         # Images that are absent have no digests, and then all are scored.
         with suppress(UserError):
-            held_out = read_held_out(paths)
-            if detections.matches_records(held_out.splits["val"]):
-                print("Scoring the images that training holds out, since all results are on them.")
-                dataset, split_name = held_out, "val"
+            for candidate in iterate_held_out(paths, classes, detections.path):
+                if detections.matches_records(candidate.splits.get("val", [])):
+                    print("Scoring the held-out images, since all results are on them.")
+                    dataset, split_name = candidate, "val"
+                    break
     ground_truth = build_split(dataset, split_name)
     if not any(record["annotations"] for record in ground_truth.records):
         raise UserError(f"{ground_truth.name} has no labels to score against.")
@@ -270,6 +281,10 @@ def _flatten_overrides(overrides: Overrides, arguments: Mapping[str, Any]) -> li
         raise UserError(f"overrides is {overrides!r}; give a list such as ['SEED', 1], or a dict.")
     pairs = chain(*overrides.items()) if isinstance(overrides, Mapping) else overrides
     return [*pairs, *chain(*(pair for pair in arguments.items() if pair[1] is not None))]
+
+
+def _to_tuple(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(split_class_list(names) if isinstance(names, str) else names)
 
 
 def _convert_to_path(path: PathLike) -> Path:

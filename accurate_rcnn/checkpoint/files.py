@@ -14,7 +14,7 @@ from detectron2.data import MetadataCatalog
 from torch import Tensor, nn
 
 from ..config import get_config_overrides, get_sources
-from ..data.holdout import History
+from ..data.history import NO_HISTORY, History, merge_image_keys
 from ..errors import UserError
 from ..files import atomic_write
 from .pickles import read_pkl, read_pth
@@ -53,9 +53,9 @@ class Checkpoint:
     trainer: dict[str, Any] | None = None  # what a resumed run needs
 
     def get_history(self) -> History:
-        if self.trained_on is None:
-            return History(self.held_out)
-        return History(self.held_out, self.trained_on.numpy())
+        keys = NO_HISTORY.trained_on if self.trained_on is None else self.trained_on.numpy()
+        classes = (self.config or {}).get("DATASETS.CLASSES", ())
+        return History(self.held_out, merge_image_keys(keys), classes)
 
 
 def write_checkpoint(path: Path, model: nn.Module, cfg: CfgNode, **extras: Any) -> None:

@@ -4,6 +4,7 @@ import json
 import random
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ _SAMPLE_SIZE_PER_SPLIT = 12
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_data(parser)
+    options.add_classes(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every problem")
     parser.add_argument(
         "--output", type=options.parse_path, help="draw a sample of the labels here"
@@ -26,19 +28,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ..data.checks import describe_dataset, require_usable, summarize_dataset
-    from ..data.holdout import hold_out
     from ..data.merging import join_paths, merge_datasets
+    from ..data.preparation import add_validation_split, clean_training_split, select_classes
     from ..data.reading import read_dataset
     from ..data.records import get_training_annotations
 
-    def complete_splits(dataset: "Dataset") -> "Dataset":
-        # Hold out "val" as training would. If that fails, the summary is still useful.
-        with suppress(UserError):
-            return dataset if "val" in dataset.splits else hold_out(dataset)
-        return dataset
-
-    path, source_datasets = join_paths(args.data), list(map(read_dataset, args.data))
-    dataset = merge_datasets(path, list(map(complete_splits, source_datasets)))
+    path = join_paths(args.data)
+    source_datasets = sources = select_classes(list(map(read_dataset, args.data)), args.classes)
+    # Hold out "val" as training would. If that fails, the summary is still useful.
+    with suppress(UserError):
+        sources = add_validation_split(sources)
+    dataset = merge_datasets(path, sources)
+    dataset = replace(dataset, splits=dict(dataset.splits))  # the sources are checked below
+    clean_training_split(dataset)
     summary = summarize_dataset(dataset)
     print(
         json.dumps(summary, indent=1)

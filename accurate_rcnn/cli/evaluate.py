@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_data(parser)
     parser.add_argument("--split", help="train, val, test or all (default: val)")
+    options.add_classes(parser)
     parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
     parser.add_argument(
         "--threshold", type=float, help="for precision, recall and the errors (default: best F1)"
@@ -33,7 +34,7 @@ def run(args: Namespace) -> None:
     from .. import api
 
     if args.results:
-        settings = {"split": args.split, "threshold": args.threshold}
+        settings = {"split": args.split, "classes": args.classes, "threshold": args.threshold}
         api.evaluate_results(args.results, args.data, args.output, **settings)
     else:
         api.evaluate(**{name: value for name, value in vars(args).items() if name != "results"})

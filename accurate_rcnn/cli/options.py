@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..data.class_selection import split_class_list
+
 if TYPE_CHECKING:
     from ..inference.detector import Detector
 
@@ -53,6 +55,17 @@ def add_data(parser: ArgumentParser, required: bool = True) -> None:
         required=required,
         type=parse_path,
         help="a directory of labelled images, or a file that lists them; repeat it to merge",
+    )
+
+
+def add_classes(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--classes",
+        action="extend",
+        default=[],
+        type=split_class_list,
+        metavar="NAME,NEW=OLD",
+        help="the classes to keep; NEW=OLD renames one, or merges several",
     )
 
 

@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=options.parse_path,
         help="validation data (default: the data's own split, or a held-out fifth)",
     )
+    options.add_classes(parser)
     parser.add_argument(
         "--output", required=True, type=options.parse_path, help="the run directory"
     )

@@ -66,6 +66,9 @@ def add_keys(cfg: CfgNode) -> None:
     # The name of each class. Training fills these in, with NUM_CLASSES, from the data.
     model.ROI_HEADS.CLASS_NAMES = []
 
+    # The classes to keep from each DIRECTORY:SPLIT, as NAME or NEW=OLD. Empty keeps all.
+    cfg.DATASETS.CLASSES = ()
+
     # The values for black and white in images with more than 8 bits. Training takes them from the
     # data. Without them, each image is scaled by the depth that its own maximum suggests.
     cfg.INPUT.PIXEL_RANGE = ()

@@ -131,6 +131,8 @@ class DatasetBuilder:
                 entry, size, self.class_names, self.labels.problems
             ),
         }
+        if entry.is_draft:
+            record["is_draft"] = True
         for alternative in entry.alternatives:
             self._compare_alternative(entry, record, alternative)
         if image_info:
@@ -163,7 +165,7 @@ class DatasetBuilder:
 
     def _add_image_info(self, entry: Entry, record: Record, image_info: ImageInfo) -> None:
         record["digest"], record["fingerprint"] = image_info.digest, image_info.fingerprint
-        record["preview"] = image_info.preview
+        record["preview"], record["encoding"] = image_info.preview, image_info.encoding
         if image_info.value_range:
             record["pixel_range"] = image_info.value_range
         image, problems = str(entry.image), self.labels.problems

@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,16 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ..errors import UserError
-from .checks import build_split, require_usable
-from .holdout import NO_HISTORY, History, exclude_from_training, hold_out
+from .checks import build_split
+from .history import NO_HISTORY, History
 from .merging import merge_datasets, split_paths
 from .paths import infer_split, parse_split_name
+from .preparation import (
+    add_validation_split,
+    clean_training_split,
+    restore_validation_split,
+    select_classes,
+)
 from .reading import read_coco_labels, read_dataset
 from .records import XYXY_ABS, Dataset, Split, assign_category_ids, normalize_id
 from .splits import select_split
@@ -35,22 +42,57 @@ def parse_name(name: str) -> tuple[str, str] | None:
 
 
 def read_datasets(
-    names: Collection[str], known: Mapping[str, Dataset], history: History = NO_HISTORY
+    training_names: Collection[str],
+    test_names: Collection[str],
+    known: Mapping[str, Dataset] | None = None,
+    history: History = NO_HISTORY,
+    classes: Sequence[str] = (),
+    is_resumed: bool = False,
 ) -> dict[str, Dataset]:
-    """Read each path in `names` once, unless it is in `known`."""
+    """Read the `DIRECTORY:SPLIT` names of a config, and prepare their splits.
+
+    Args:
+        training_names, test_names: the values of DATASETS.TRAIN and DATASETS.TEST.
+        known: data sets by path that need not be read again.
+        history: that of the checkpoint that is trained further or evaluated.
+        classes: the value of DATASETS.CLASSES.
+        is_resumed: whether `history` is the run's own. No image is then removed from training.
+
+    Returns:
+        Each data set by its path.
+    """
     splits_by_path: dict[str, set[str]] = {}
-    for path, split in filter(None, map(parse_name, names)):
-        splits_by_path.setdefault(path, set()).add(parse_split_name(split) or split)
-    return {
-        path: merge_datasets(
-            path,
-            [
-                _complete_splits(known.get(part) or _read_with_lists(part, splits), splits, history)
-                for part in split_paths(path)
-            ],
-        )
+    for name in [*training_names, *test_names]:
+        if parsed := parse_name(name):
+            splits_by_path.setdefault(parsed[0], set()).add(
+                parse_split_name(parsed[1]) or parsed[1]
+            )
+        elif classes:
+            raise UserError(f"DATASETS.CLASSES applies to directories, and {name} is registered.")
+    all_sources = [
+        (known or {}).get(part) or _read_with_lists(part, splits)
         for path, splits in splits_by_path.items()
-    }
+        for part in split_paths(path)
+    ]
+    remaining_sources = iter(select_classes(all_sources, classes, is_strict=bool(training_names)))
+    datasets = {}
+    for path, splits in splits_by_path.items():
+        sources = list(islice(remaining_sources, len(split_paths(path))))
+        # `roboflow/valid:val` on its own means the whole directory.
+        if "val" in splits and ("train" in splits or infer_split(sources[0].path.name) != "val"):
+            if is_resumed or not training_names:
+                sources = restore_validation_split(sources, history.held_out)
+            if not any(source.held_out for source in sources):
+                sources = add_validation_split(sources, history)
+        datasets[path] = merge_datasets(path, sources)
+    for path in () if is_resumed else dict(filter(None, map(parse_name, training_names))):
+        test_splits = [
+            Split(split, select_split(datasets[other], split), datasets[other].classes, {})
+            for other, split in filter(None, map(parse_name, test_names))
+            if other != path
+        ]
+        clean_training_split(datasets[path], test_splits)
+    return datasets
 
 
 def _read_with_lists(path: str, splits: set[str]) -> Dataset:
@@ -58,30 +100,13 @@ def _read_with_lists(path: str, splits: set[str]) -> Dataset:
     return read_dataset(Path(path).expanduser(), lists=lists)
 
 
-def _complete_splits(dataset: Dataset, splits: set[str], history: History) -> Dataset:
-    """Hold out "val" where it is among `splits` and missing."""
-    # `roboflow/valid:val` on its own means the whole directory.
-    is_whole = "train" not in splits and infer_split(dataset.path.name) == "val"
-    if "val" not in splits or "val" in dataset.splits or is_whole:
-        return dataset
-    require_usable(dataset, "train")
-    return hold_out(dataset, history)
-
-
-def exclude_test_images(cfg: CfgNode, datasets: Mapping[str, Dataset]) -> None:
-    """Remove from each training split the images that another data set's test split has too."""
-    training_paths = {path for path, _ in filter(None, map(parse_name, cfg.DATASETS.TRAIN))}
-    for test_path, split in filter(None, map(parse_name, cfg.DATASETS.TEST)):
-        for path in training_paths - {test_path}:
-            records = select_split(datasets[test_path], split)
-            exclude_from_training(datasets[path], "validation", records)
-
-
-def register_datasets(names: Collection[str], datasets: Mapping[str, Dataset]) -> None:
+def register_datasets(
+    training_names: Collection[str], test_names: Collection[str], datasets: Mapping[str, Dataset]
+) -> None:
     """Put `DIRECTORY:SPLIT` names into Detectron2's catalogs, in place of any earlier reading."""
-    for name in names:
+    for name in [*training_names, *test_names]:
         if parsed := parse_name(name):
-            register_split(name, build_split(datasets[parsed[0]], parsed[1]))
+            register_split(name, build_split(datasets[parsed[0]], parsed[1], name in test_names))
 
 
 def register_split(name: str, split: Split) -> None:
@@ -112,7 +137,7 @@ def list_class_name_candidates(cfg: CfgNode) -> list[list[str] | None]:
 def load_split(name: str) -> Split:
     """Return the data set `name`: a registered one, or `DIRECTORY:SPLIT`, which is read once."""
     if name not in DatasetCatalog:
-        register_datasets([name], read_datasets([name], {}))
+        register_datasets([name], [], read_datasets([name], []))
     metadata = MetadataCatalog.get(name)
     if split := metadata.get("accurate_rcnn_split"):
         return split

@@ -1,6 +1,5 @@
 """Data set checks and summaries, as printed by `accurate-rcnn check`."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ..errors import UserError, escape_control_characters, format_names
-from .holdout import get_clip_name
+from .grouping import find_clips
 from .paths import normalize_name, parse_split_name
 from .problem_types import SKIPPED_DATA_TYPES, ProblemType
 from .records import (
@@ -68,29 +67,26 @@ def _find_missing_classes(dataset: Dataset) -> list[Problem]:
 
 
 def _find_shared_images(dataset: Dataset) -> list[Problem]:
-    root = dataset.directory
     problems = []
-    first_occurrences: dict[str, tuple[str, str]] = {}
+    first_occurrences: dict[str, tuple[str, Record]] = {}
     for split in filter(parse_split_name, dataset.splits):
         for record in dataset.splits[split]:
-            path = record["file_name"]
-            other_split, other_path = first_occurrences.setdefault(
-                record.get("digest", path), (split, path)
-            )
+            key = record.get("digest", record["file_name"])
+            other_split, other = first_occurrences.setdefault(key, (split, record))
             if other_split != split:
                 message = (
                     f"This {split} image is also in {other_split}, as "
-                    f"{os.path.relpath(other_path, root)}, which makes scores too high."
+                    f"{dataset.get_relative_path(other)}, which makes scores too high."
                 )
-                problems.append(
-                    Problem(ProblemType.IMAGE_IN_TWO_SPLITS, os.path.relpath(path, root), message)
-                )
+                path = dataset.get_relative_path(record)
+                problems.append(Problem(ProblemType.IMAGE_IN_TWO_SPLITS, path, message))
     return problems
 
 
 def _find_shared_clips(dataset: Dataset) -> list[Problem]:
+    clips = find_clips(select_split(dataset, "all"))
     clip_names = {
-        split: set(filter(None, (get_clip_name(record["file_name"]) for record in records)))
+        split: set(filter(None, (clips.get(record["file_name"]) for record in records)))
         for split, records in dataset.splits.items()
     }
     return [
@@ -174,9 +170,18 @@ def require_usable(dataset: Dataset, split: str) -> list[Record]:
     raise UserError("\n".join([summary, *lines]))
 
 
-def build_split(dataset: Dataset, split: str) -> Split:
-    """Return `split` of `dataset` as a `Split`, after the checks of `require_usable`."""
+def build_split(dataset: Dataset, split: str, is_scored: bool = True) -> Split:
+    """Return `split` of `dataset` as a `Split`, after the checks of `require_usable`.
+
+    Args:
+        is_scored: whether it serves as ground truth, which excludes model-labelled images.
+    """
     records = require_usable(dataset, split)
+    if is_scored and not (records := [x for x in records if not x.get("is_draft")]):
+        raise UserError(
+            f"Every {split} image of {dataset.path} is model-labelled, so none can be scored. "
+            "Correct their labels first."
+        )
     split_categories = dataset.categories.get(parse_split_name(split) or split)
     categories = split_categories or next(filter(None, dataset.categories.values()), None)
     is_2007 = "voc2007" in records[0]["file_name"].lower()
@@ -191,6 +196,7 @@ def build_split(dataset: Dataset, split: str) -> Split:
         year,
         dataset.keypoint_names,
         is_held_out,
+        dataset.class_map,
     )
 
 
@@ -215,6 +221,7 @@ def _summarize_split(dataset: Dataset, records: list[Record]) -> dict[str, Any]:
     sizes = compute_box_sizes(records)
     return {
         "images": len(records),
+        "model_labelled_images": sum("is_draft" in record for record in records),
         "objects": counts.total(),
         "images_without_objects": sum(not get_training_annotations(record) for record in records),
         "crowds": sum(len(record["annotations"]) for record in records) - counts.total(),
@@ -250,6 +257,8 @@ def describe_dataset(
         [key.replace("_", " "), *(split[key] for split in splits.values())]
         for key in ("images", "images_without_objects", "objects")
     ]
+    if any(draft_counts := [split["model_labelled_images"] for split in splits.values()]):
+        rows.insert(1, ["  model-labelled (never scored)", *draft_counts])
     for name in classes[:max_class_count]:
         rows.append(
             [

@@ -1,4 +1,4 @@
-"""Recognition of an image by its pixels, after re-encoding, resizing, mirroring or brightening.
+"""Proposal of image pairs that may be copies after re-encoding, resizing, mirroring or brightening.
 
 A fingerprint is the signs of 20x20 DCT coefficients of a thumbnail's clipped detail. A flip negates
 the odd frequencies and a transposition exchanges the axes, so one fingerprint serves all eight
@@ -7,7 +7,6 @@ orientations. The lowest frequencies are omitted, so the image cannot be reconst
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,32 +15,17 @@ from .records import Record, get_training_annotations
 THUMBNAIL_SIDE = 48
 _FREQUENCIES = np.arange(4, 24)
 _BIT_COUNT = len(_FREQUENCIES) ** 2
-# Unrelated images differ in at least 140 bits. Up to the first distance, which covers a JPEG
-# of quality 40, images are copies regardless of labels. Up to the second, the boxes must match.
-_MAX_CERTAIN_DISTANCE, _MAX_DISTANCE = 48, 112
+FINGERPRINT_SIZE = _BIT_COUNT // 8
+_MAX_DISTANCE = 112  # unrelated images differ in at least 140 bits
 _MIN_PREFILTER_AGREEMENT = 36  # of the 100 bits that no flip changes
 # In grey levels. Clipping gives faint texture as much weight as a strong edge.
 _MAX_DETAIL = 0.5
 _CHUNK_SIZE = 64
-# More matches than this suggest a fixed camera, so the objects must match too.
-_MAX_UNCONFIRMED_MATCHES = 3
-_LAYOUT_SCALE, _LAYOUT_TOLERANCE = 2**15, 0.002
 
 _INDICES = np.arange(THUMBNAIL_SIDE)
 _IS_NEIGHBOUR = np.abs(_INDICES[:, None] - _INDICES) <= 1
 _BLUR = _IS_NEIGHBOUR / _IS_NEIGHBOUR.sum(1, keepdims=True)
 _DCT = np.cos(np.pi * _FREQUENCIES[:, None] * (_INDICES + 0.5) / THUMBNAIL_SIDE)
-
-# A row of `compute_image_keys`: the file's digest, the fingerprint, and the objects' layout.
-_DIGEST, _FINGERPRINT, _LAYOUT = slice(0, 8), slice(8, 58), slice(58, 66)
-KEY_SIZE = _LAYOUT.stop
-
-
-class Copies(NamedTuple):
-    """For each image of either set, the index of a copy in the other set, or -1."""
-
-    trained_indices: np.ndarray
-    scored_indices: np.ndarray
 
 
 def compute_fingerprint(thumbnail: np.ndarray, digest: str) -> bytes:
@@ -65,14 +49,18 @@ def compute_fingerprint(thumbnail: np.ndarray, digest: str) -> bytes:
     return np.packbits(bits).tobytes()
 
 
-def compute_image_keys(records: Sequence[Record]) -> np.ndarray:
-    """Return uint8 [N, KEY_SIZE]. A record whose image was not opened matches only its own path."""
-    return np.frombuffer(b"".join(map(_compute_key, records)), np.uint8).reshape(-1, KEY_SIZE)
+def stack_fingerprints(records: Sequence[Record]) -> np.ndarray:
+    """Return uint8 [N, FINGERPRINT_SIZE] for `records`, whose images were opened."""
+    content = b"".join(record["fingerprint"] for record in records)
+    return np.frombuffer(content, np.uint8).reshape(-1, FINGERPRINT_SIZE)
 
 
-def _compute_key(record: Record) -> bytes:
-    if "fingerprint" not in record:
-        return hashlib.shake_128(record["file_name"].encode(errors="replace")).digest(KEY_SIZE)
+def compute_layout(record: Record) -> list[float]:
+    """Return four statistics of the boxes, from 0 to 1, that no flip or resizing changes.
+
+    They are the means of each box's smaller and larger offset from the image's centre and of its
+    size, and the box count modulo 100, divided by 100.
+    """
     width, height, annotations = record["width"], record["height"], get_training_annotations(record)
     min_offset_sum = max_offset_sum = size_sum = 0.0
     for x1, y1, x2, y2 in (annotation["bbox"] for annotation in annotations):
@@ -80,56 +68,34 @@ def _compute_key(record: Record) -> bytes:
         min_offset_sum, max_offset_sum = min_offset_sum + min(x, y), max_offset_sum + max(x, y)
         size_sum += abs((x2 - x1) * (y2 - y1) / (width * height)) ** 0.5
     count = len(annotations)
-    layout = [
-        min(total / max(count, 1), 1) for total in (min_offset_sum, max_offset_sum, size_sum)
-    ] + [count % 100 / 100]
-    packed = b"".join(round(value * _LAYOUT_SCALE).to_bytes(2, "little") for value in layout)
-    return bytes.fromhex(record["digest"]) + record["fingerprint"] + packed
+    means = (min(total / max(count, 1), 1) for total in (min_offset_sum, max_offset_sum, size_sum))
+    return [*means, count % 100 / 100]
 
 
-def find_copies(scored_keys: np.ndarray, trained_keys: np.ndarray) -> Copies:
-    """Find the images that occur in both sets, also when re-encoded, resized or flipped.
+def orient_array(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Return a view of [H, W, ...] `values` in one of eight orientations.
 
-    Args:
-        scored_keys: uint8 [N, KEY_SIZE] from `compute_image_keys`, of the evaluation images.
-        trained_keys: uint8 [M, KEY_SIZE], of the training images.
-
-    Returns:
-        `trained_indices` [N] and `scored_indices` [M]: the index of a copy in the other set, or -1.
+    Bit 2 of `orientation` transposes. After that, bit 1 flips vertically and bit 0 horizontally.
     """
-    copies = Copies(np.full(len(scored_keys), -1), np.full(len(trained_keys), -1))
-    (digests, layouts), (trained_digests, trained_layouts) = (
-        (keys[:, _DIGEST].copy().view("<u8")[:, 0], keys[:, _LAYOUT].copy().view("<u2").T / 1.0)
-        for keys in (scored_keys, trained_keys)
-    )
-    for row, columns, distances in iterate_matches(scored_keys, trained_keys):
-        is_certain = trained_digests[columns] == digests[row]
-        if len(columns) <= _MAX_UNCONFIRMED_MATCHES:
-            is_certain |= distances <= _MAX_CERTAIN_DISTANCE
-        candidates = columns
-        for value, values in zip(layouts[:, row], trained_layouts):
-            differences = np.abs(values[candidates] - value)
-            candidates = candidates[differences <= _LAYOUT_TOLERANCE * _LAYOUT_SCALE]
-        if len(columns := np.union1d(candidates, columns[is_certain])):
-            copies.trained_indices[row], copies.scored_indices[columns] = columns[0], row
-    return copies
+    values = values.swapaxes(0, 1) if orientation & 4 else values
+    return values[:: -1 if orientation & 2 else 1, :: -1 if orientation & 1 else 1]
 
 
 def iterate_matches(
-    keys: np.ndarray, other_keys: np.ndarray
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Compare the fingerprints of two sets of images in all eight orientations.
+    fingerprints: np.ndarray, other_fingerprints: np.ndarray
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Compare two sets of fingerprints in all eight orientations.
 
     Args:
-        keys: uint8 [N, KEY_SIZE] from `compute_image_keys`.
-        other_keys: uint8 [M, KEY_SIZE].
+        fingerprints: uint8 [N, FINGERPRINT_SIZE].
+        other_fingerprints: uint8 [M, FINGERPRINT_SIZE].
 
     Returns:
-        For each row of `keys` that has matches: its index, the indices [K] of the matches in
-        `other_keys`, and their Hamming distances [K].
+        For each of `fingerprints` that has matches: its index, and the matches' indices [K].
     """
-    signs, other_signs = _unpack_signs(keys), _group_by_parity(_unpack_signs(other_keys))
-    for start in range(0, len(keys), _CHUNK_SIZE):
+    signs = _unpack_signs(fingerprints)
+    other_signs = _group_by_parity(_unpack_signs(other_fingerprints))
+    for start in range(0, len(signs), _CHUNK_SIZE):
         chunk = signs[start : start + _CHUNK_SIZE]
         queries = _group_by_parity(np.concatenate([chunk, chunk.transpose(0, 2, 1)]))
         even = queries[0] @ other_signs[0].T
@@ -141,12 +107,12 @@ def iterate_matches(
         distances = (_BIT_COUNT - np.maximum(*np.split(agreement, 2))) / 2
         is_match = distances <= _MAX_DISTANCE
         for row in np.flatnonzero(is_match.any(1)).tolist():
-            yield start + row, columns[is_match[row]], distances[row, is_match[row]]
+            yield start + row, columns[is_match[row]]
 
 
-def _unpack_signs(keys: np.ndarray) -> np.ndarray:
+def _unpack_signs(fingerprints: np.ndarray) -> np.ndarray:
     side = len(_FREQUENCIES)
-    return np.unpackbits(keys[:, _FINGERPRINT], 1).view(np.int8).reshape(-1, side, side) * 2 - 1
+    return np.unpackbits(fingerprints, 1).view(np.int8).reshape(-1, side, side) * 2 - 1
 
 
 def _group_by_parity(signs: np.ndarray) -> np.ndarray:

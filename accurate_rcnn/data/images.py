@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,7 @@ class ImageInfo(NamedTuple):
     digest: str
     fingerprint: bytes
     preview: bytes
+    encoding: int
     value_range: PixelRange | None  # of an image with more than 8 bits
     unread_content: str  # a message about ignored pages or an ignored alpha channel, or ""
 
@@ -123,6 +125,7 @@ def probe_image(path: str | Path) -> ImageInfo:
     """Verify that `path` decodes, at reduced size if possible, and return its `ImageInfo`."""
     with _open_image(path) as (image, content):
         size, page_count, unread_content = image.size, _count_pages(image), ""
+        encoding = zlib.crc32(f"{image.format}{getattr(image, 'quantization', '')}".encode())
         draft = image.draft("L", (2 * THUMBNAIL_SIDE,) * 2)
         values = _load_high_depth_values(image, content)
         orientation = _get_orientation(image)
@@ -141,8 +144,25 @@ def probe_image(path: str | Path) -> ImageInfo:
         fingerprint = compute_fingerprint(np.asarray(thumbnail), digest)
         preview = thumbnail.reduce(THUMBNAIL_SIDE // 16).convert("L").tobytes()
     return ImageInfo(
-        width, height, orientation, digest, fingerprint, preview, value_range, unread_content
+        width,
+        height,
+        orientation,
+        digest,
+        fingerprint,
+        preview,
+        encoding,
+        value_range,
+        unread_content,
     )
+
+
+def read_resaved_image(path: str | Path) -> np.ndarray:
+    """As `read_image`, after a JPEG is encoded again with its own quantization tables."""
+    with _open_image(path) as (image, content):
+        if image.format == "JPEG":
+            image.save(buffer := io.BytesIO(), "JPEG", quality="keep", exif=image.getexif())
+            content = buffer.getvalue()
+    return read_first_page(path, content=content)[0]
 
 
 def read_label_image(path: str | Path) -> np.ndarray:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .building import make_ids_unique
-from .holdout import exclude_evaluation_splits
 from .records import Dataset, Problem, Record, Split
 
 _SEPARATOR = " + "
@@ -29,8 +28,6 @@ def split_paths(path: str) -> list[str]:
 
 def merge_datasets(path: str, datasets: list[Dataset]) -> Dataset:
     """Merge data sets split by split. Classes are matched by name.
-
-    Copies of "val" and "test" images are removed from the merged "train".
 
     Args:
         path: the result of `join_paths` for their paths.
@@ -62,8 +59,8 @@ def merge_datasets(path: str, datasets: list[Dataset]) -> Dataset:
     merged.has_named_splits = any(dataset.has_named_splits for dataset in datasets)
     merged.keypoint_names = max((dataset.keypoint_names for dataset in datasets), key=len)
     merged.held_out = any(dataset.held_out for dataset in datasets)
+    merged.class_map = datasets[0].class_map
     for name, records_by_file in records_by_split.items():
         merged.splits[name] = [records_by_file[file] for file in sorted(records_by_file)]
         make_ids_unique(merged.splits[name], str(merged.root))
-    exclude_evaluation_splits(merged)
     return merged

@@ -1,8 +1,11 @@
 """Prefetching in threads, which run in parallel because the decoders release the GIL."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+
+CPU_COUNT = min(os.cpu_count() or 1, 16)
 
 
 def map_prefetched[Input, Result](

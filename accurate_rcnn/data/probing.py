@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from ..errors import UserError
 from .images import ImageInfo, probe_image
+from .prefetch import CPU_COUNT
 
-_BATCH_SIZE, _MAX_WORKER_COUNT = 64, 16
+_BATCH_SIZE = 64
 # Small images spend most of their time holding the GIL, so processes are faster for many.
 _MIN_IMAGES_FOR_PROCESSES = 4000
 
@@ -39,12 +40,11 @@ def probe_images(root: str, images: list[str]) -> ProbeResults:
 
 
 def _start_executor(image_count: int) -> Executor:
-    worker_count = min(os.cpu_count() or 1, _MAX_WORKER_COUNT)
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if image_count < _MIN_IMAGES_FOR_PROCESSES or not can_fork:
-        return ThreadPoolExecutor(worker_count)
+        return ThreadPoolExecutor(CPU_COUNT)
     # The other start methods need a `__main__` guard in the user's script.
-    return ProcessPoolExecutor(worker_count, multiprocessing.get_context("fork"), _exit_with_parent)
+    return ProcessPoolExecutor(CPU_COUNT, multiprocessing.get_context("fork"), _exit_with_parent)
 
 
 def _exit_with_parent() -> None:

@@ -33,6 +33,8 @@ class ProblemType(StrEnum):
     LABELLED_TWICE = "labelled twice"
     LISTED_BUT_NOT_FOUND = "listed but not found"
     IMAGE_IN_TWO_SPLITS = "same image in two splits"
+    MODEL_LABELLED = "model-labelled image"
+    CHANGED_SINCE_START = "changed since the run started"
 
     # Problems of a file, the classes or the splits.
     UNREAD_FILE = "unread file"

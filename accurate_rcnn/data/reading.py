@@ -10,7 +10,6 @@ from .building import DatasetBuilder
 from .file_index import FileIndex
 from .formats.dispatch import FORMAT_NAMES, read_label_file, read_labels
 from .formats.labels import Labels
-from .holdout import exclude_evaluation_splits
 from .records import Dataset
 from .splits import assign_splits
 
@@ -36,9 +35,7 @@ def read_dataset(
         raise UserError(f"{path} does not exist. Give a directory of labelled images.")
     file_index, labels = _read_directory(path) if path.is_dir() else _read_file(path)
     splits = assign_splits(file_index, labels, lists) if path.is_dir() else {}
-    dataset = DatasetBuilder(file_index.root, labels, open_images).build(path, splits)
-    exclude_evaluation_splits(dataset)
-    return dataset
+    return DatasetBuilder(file_index.root, labels, open_images).build(path, splits)
 
 
 def read_coco_labels(path: Path) -> Dataset:

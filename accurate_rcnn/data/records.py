@@ -1,7 +1,8 @@
 """The readers' output types: Detectron2's dataset dicts, splits and problems."""
 
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -35,6 +36,8 @@ class Record(TypedDict):
     digest: NotRequired[str]  # of the image file's bytes
     fingerprint: NotRequired[bytes]  # of its pixels; see fingerprints.py
     preview: NotRequired[bytes]  # 16x16 grey pixels
+    encoding: NotRequired[int]  # a checksum of the file's format and JPEG quantization tables
+    is_draft: NotRequired[bool]  # whether its labels are a model's, and nobody has edited them
     pixel_range: NotRequired[tuple[float, float]]  # the data set's, if it has more than 8 bits
 
 
@@ -66,6 +69,15 @@ class Dataset:
     # The common directory of merged data sets, whose `path` names them all.
     root: Path | None = None
     keypoint_names: list[str] = field(default_factory=list)
+    # The new name of each class that `--classes` keeps. Empty if all are kept as they are.
+    class_map: dict[str, str] = field(default_factory=dict)
+
+    def report_image(self, problem_type: ProblemType, record: Record, message: str) -> None:
+        """Append a problem for the image of `record`."""
+        self.problems.append(Problem(problem_type, self.get_relative_path(record), message))
+
+    def get_relative_path(self, record: Record) -> str:
+        return os.path.relpath(record["file_name"], self.directory)
 
     @property
     def directory(self) -> Path:
@@ -86,12 +98,12 @@ class Split:
     voc_year: int | None = None
     keypoint_names: list[str] = field(default_factory=list)
     is_held_out: bool = False  # whether `hold_out` took it from the training images
+    class_map: dict[str, str] = field(default_factory=dict)  # as in `Dataset`
 
     def require_shared_classes(self, classes: list[str]) -> None:
         """Raise `UserError` if the split has classes and none is among the model's `classes`."""
-        if self.classes and set(classes).isdisjoint(
-            match_spellings(self.classes, classes).values()
-        ):
+        names = list(dict.fromkeys([*self.classes, *self.class_map]))
+        if names and set(classes).isdisjoint(match_spellings(names, classes).values()):
             raise UserError(
                 f"The model's classes ({format_names(classes)}) and those of {self.name} "
                 f"({format_names(self.classes)}) share no name, so nothing can be scored."
@@ -103,20 +115,24 @@ class Split:
         merged_classes = list(dict.fromkeys([*classes, *spellings.values()]))
         index_by_name = {name: index for index, name in enumerate(merged_classes)}
         labels = [index_by_name[spellings[name]] for name in self.classes]
-        records: list[Any] = self.records
-        if labels != list(range(len(labels))):
-            records = [
-                record
-                | {
-                    "annotations": [
-                        annotation | {"category_id": labels[annotation["category_id"]]}
-                        for annotation in record["annotations"]
-                    ]
-                }
-                for record in records
-            ]
+        records = relabel_records(self.records, labels)
         categories = {key: spellings.get(name, name) for key, name in self.categories.items()}
         return replace(self, records=records, classes=merged_classes, categories=categories)
+
+
+def relabel_records(records: list[Record], labels: Sequence[int | None]) -> list[Record]:
+    """Return `records` with each `category_id` as its element of `labels`. None drops an object."""
+    if labels == list(range(len(labels))):
+        return records
+
+    def relabel_annotations(record: Record) -> list[Annotation]:
+        return [
+            annotation | {"category_id": label}
+            for annotation in record["annotations"]
+            if (label := labels[annotation["category_id"]]) is not None
+        ]
+
+    return [record | {"annotations": relabel_annotations(record)} for record in records]
 
 
 def match_spellings(names: list[str], classes: list[str]) -> dict[str, str]:

@@ -1,14 +1,13 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 from torch import nn
 
 from ..checkpoint import Checkpoint, load_weights, read_checkpoint, write_checkpoint
-from ..data.holdout import History
+from ..data.history import History, merge_image_keys
 from ..errors import UserError, format_names
 from .step_log import build_divergence_error
 
@@ -33,8 +32,8 @@ class Checkpointer(DetectionCheckpointer):
         )
 
     def inherit_history(self, checkpoint: Checkpoint) -> None:
-        keys = np.concatenate([self.history.trained_on, checkpoint.get_history().trained_on])
-        self.history = self.history._replace(trained_on=np.unique(keys, axis=0))
+        keys = merge_image_keys(self.history.trained_on, checkpoint.get_history().trained_on)
+        self.history = self.history._replace(trained_on=keys)
 
     def load(self, path: str, *_args: Any, **_options: Any) -> dict[str, Any]:
         """As a warm start. `Trainer.resume_or_load` continues a run."""

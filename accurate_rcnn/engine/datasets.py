@@ -6,11 +6,11 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data.build import filter_images_with_few_keypoints
+from detectron2.utils import comm
 
 from ..checkpoint import Checkpoint, build_class_layer
-from ..config import Layer, Origin, Source, get_sources
+from ..config import OVERRIDE, Layer, Origin, Source, get_sources, merge_values
 from ..data.catalog import (
-    exclude_test_images,
     load_split,
     parse_name,
     read_datasets,
@@ -18,8 +18,8 @@ from ..data.catalog import (
 )
 from ..data.checks import describe_problems, summarize_dataset
 from ..data.crops import split_into_tiles
-from ..data.fingerprints import compute_image_keys
-from ..data.holdout import NO_HISTORY, History
+from ..data.history import NO_HISTORY, History, compute_image_keys
+from ..data.preparation import restore_training_split
 from ..data.problem_types import ProblemType
 from ..data.records import (
     Dataset,
@@ -38,22 +38,38 @@ Datasets = Mapping[str, Dataset]
 _LIMIT_KEY = "TEST.DETECTIONS_PER_IMAGE"
 
 
-def get_split_history(checkpoint: Checkpoint | None, is_resumed: bool) -> History:
-    """Return what a held-out split must respect: the run's own past, or its warm start's."""
-    if checkpoint is None:
-        return NO_HISTORY
-    history = checkpoint.get_history()
-    # Grown data gets a larger validation split, as long as it is known to be new to the weights.
-    return history if is_resumed or not len(history.trained_on) else history._replace(held_out=())
-
-
 def read_config_datasets(
-    cfg: CfgNode, history: History = NO_HISTORY, known: Datasets | None = None
+    cfg: CfgNode, checkpoint: Checkpoint | None, is_resumed: bool, known: Datasets | None = None
 ) -> dict[str, Dataset]:
-    """Return each `DIRECTORY:SPLIT` name's data set by path. Those in `known` are not read."""
-    datasets = read_datasets([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], known or {}, history)
-    exclude_test_images(cfg, datasets)
+    """Return the data set of each `DIRECTORY:SPLIT` name in `cfg` by its path.
+
+    Args:
+        checkpoint: the weights that training starts from.
+        is_resumed: whether `checkpoint` is the run's own, whose images are then the only ones.
+        known: data sets by path that need not be read again.
+    """
+    history, names = checkpoint.get_history() if checkpoint else NO_HISTORY, cfg.DATASETS
+    # Grown data gets a larger validation split, as long as it is known to be new to the weights.
+    if len(history.trained_on) and not is_resumed:
+        history = history._replace(held_out=())
+    datasets = read_datasets(names.TRAIN, names.TEST, known, history, names.CLASSES, is_resumed)
+    # Up to 0.3.0 a checkpoint had no digests, and a run trained on all that it did not hold out.
+    state = (is_resumed and checkpoint and checkpoint.trainer) or {}
+    if state and (digests := set(state.get("image_digests") or history.get_trained_digests())):
+        for path, split in filter(None, map(parse_name, names.TRAIN)):
+            key = split if split in datasets[path].splits else "train"
+            restore_training_split(datasets[path], key, digests)
     return datasets
+
+
+def remove_model_labelled_test_sets(cfg: CfgNode, datasets: Datasets) -> None:
+    """Empty DATASETS.TEST if it is to be held out of data that has only a model's labels."""
+    if len(cfg.DATASETS.TEST) == 1 and (parsed := parse_name(cfg.DATASETS.TEST[0])):
+        splits = datasets[parsed[0]].splits
+        records = [*splits.get("train", []), *splits.get("val", [])]
+        if parsed[1] == "val" and records and all("is_draft" in record for record in records):
+            logger.info("Every image is model-labelled, so there is no validation.")
+            merge_values(cfg, {"DATASETS.TEST": ()}, OVERRIDE)
 
 
 def summarize_for_run(dataset: Dataset) -> dict[str, Any]:
@@ -127,9 +143,13 @@ def check_training_sets(cfg: CfgNode) -> History:
         raise UserError(f"{name} has no masks. Set MODEL.MASK_ON False.")
     if cfg.MODEL.KEYPOINT_ON and not all(split.keypoint_names for split in splits):
         raise UserError(f"{name} names no keypoints. Set MODEL.KEYPOINT_ON False.")
-    history = History(list(get_held_out_images(cfg).values()), compute_image_keys(records))
+    if not comm.is_main_process():  # which alone writes checkpoints
+        return NO_HISTORY
+    history = History([x["digest"] for x in get_held_out_records(cfg)], compute_image_keys(splits))
     for split in map(load_split, cfg.DATASETS.TEST):
-        trained_records = compress(split.records, history.find_trained(split.records))
+        trained_records = compress(
+            split.records, history.find_trained(split.records, split.classes)
+        )
         if paths := [record["file_name"] for record in trained_records]:
             logger.info(
                 f"Scores on {split.name} will be too high: {len(paths):,} of its images are "
@@ -138,10 +158,16 @@ def check_training_sets(cfg: CfgNode) -> History:
     return history
 
 
-def get_held_out_images(cfg: CfgNode) -> dict[str, str]:
-    """Return the digest of each held-out test image by its path."""
+def get_held_out_records(cfg: CfgNode) -> list[Record]:
+    """Return the records of `DATASETS.TEST` that were held out of the training images."""
     splits = [split for split in map(load_split, cfg.DATASETS.TEST) if split.is_held_out]
-    return {record["file_name"]: record["digest"] for split in splits for record in split.records}
+    return [record for split in splits for record in split.records]
+
+
+def list_training_digests(cfg: CfgNode) -> list[str]:
+    """Return the digests of the images of `DATASETS.TRAIN`. Registered data sets have none."""
+    splits = map(load_split, filter(parse_name, cfg.DATASETS.TRAIN))
+    return [record["digest"] for split in splits for record in split.records]
 
 
 def get_training_records(cfg: CfgNode) -> list[Record]:

@@ -29,15 +29,16 @@ def evaluate_onnx(
     split_name: str | None,
     tile_size: int | None,
     operating_threshold: float | None = None,
+    classes: Sequence[str] = (),
 ) -> None:
     """Score `detector`, which was loaded from an ONNX file, and write its report.
 
     Args:
-        data_paths, split_name: see `read_test_data`.
+        data_paths, split_name, classes: see `read_test_data`.
         tile_size: see `Detector.predict`.
         operating_threshold: see `Evaluation.set_threshold`.
     """
-    split = build_split(*read_test_data(data_paths, split_name, detector.history))
+    split = build_split(*read_test_data(data_paths, split_name, detector.history, classes))
     split.require_shared_classes(detector.class_names)
     split, threshold = split.with_classes(detector.class_names), detector.predictor.threshold
     require_scores_down_to(operating_threshold, threshold)
@@ -60,6 +61,7 @@ def evaluate_onnx(
         evaluator.evaluate()
         if evaluation := evaluator.evaluation:
             evaluation.model_name = detector.checkpoint_path.name
+            evaluation.trained_count = detector.history.count_trained(split)
             evaluation.set_threshold(operating_threshold)
             logger.info(evaluation.format_summary())
             write_evaluation(directory, evaluation)

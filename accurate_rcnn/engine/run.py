@@ -41,10 +41,10 @@ from .configuration import mark_explicit_keys, resolve_evaluation_config, resolv
 from .datasets import (
     Datasets,
     build_test_data_layer,
-    get_split_history,
     log_problems,
     read_config_datasets,
     relabel_registered_splits,
+    remove_model_labelled_test_sets,
 )
 from .launch import Cluster, launch
 from .run_directory import RunDirectory, get_evaluation_directory
@@ -96,11 +96,11 @@ def train(
                 )
             source = last_path or cfg.MODEL.WEIGHTS
             checkpoint = read_checkpoint(source) if source else None
-            history = get_split_history(checkpoint, is_resumed=bool(last_path))
-            datasets = read_config_datasets(cfg, history, datasets)
+            datasets = read_config_datasets(cfg, checkpoint, bool(last_path), datasets)
+            remove_model_labelled_test_sets(cfg, datasets)
             if not describe_run:
                 log_problems(datasets)
-            register_datasets([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], datasets)
+            register_datasets(cfg.DATASETS.TRAIN, cfg.DATASETS.TEST, datasets)
             layers = (
                 build_weights_layers(checkpoint, warm_start=not last_path) if checkpoint else []
             )
@@ -159,7 +159,7 @@ def _train_rank(
     start_time: float,
 ) -> None:
     with set_up_rank(cfg):
-        register_datasets([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], datasets)
+        register_datasets(cfg.DATASETS.TRAIN, cfg.DATASETS.TEST, datasets)
         trainer = trainer_class(cfg)
         if trainer.budget:
             trainer.budget.start_time = start_time
@@ -234,9 +234,11 @@ def evaluate(
         paths = {"MODEL.WEIGHTS": checkpoint.path, "OUTPUT_DIR": output_directory}
         merge_values(cfg, paths, OVERRIDE)
         if datasets is None:
-            datasets = read_datasets(cfg.DATASETS.TEST, {}, checkpoint.get_history())
+            history = checkpoint.get_history()
+            classes = cfg.DATASETS.CLASSES or history.classes
+            datasets = read_datasets((), cfg.DATASETS.TEST, None, history, classes)
             log_problems(datasets)
-        register_datasets(cfg.DATASETS.TEST, datasets)
+        register_datasets((), cfg.DATASETS.TEST, datasets)
         cfg = resolve_evaluation_config(cfg, checkpoint)
     with lock_directory(output_directory) if cluster.is_first else nullcontext():
         if cluster.is_first:
@@ -257,7 +259,7 @@ def _evaluate_rank(
     with set_up_rank(cfg):
         _log_sources(cfg)
         configure_allocator()
-        register_datasets(cfg.DATASETS.TEST, datasets)
+        register_datasets((), cfg.DATASETS.TEST, datasets)
         relabel_registered_splits(cfg.DATASETS.TEST, cfg)
         model = trainer_class.build_model(cfg)
         require_augmentable(cfg, model)
@@ -282,8 +284,7 @@ def write_report(
     history = checkpoint.get_history()
     for evaluation in evaluations:
         evaluation.model_name, evaluation.is_augmented = checkpoint.path.name, cfg.TEST.AUG.ENABLED
-        if len(history.trained_on):
-            evaluation.trained_count = int(history.find_trained(evaluation.split.records).sum())
+        evaluation.trained_count = history.count_trained(evaluation.split)
         logger.info(evaluation.format_summary())
     if evaluations:
         examples = build_sampling_examples(cfg, model, evaluations[0])

@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 from ..checkpoint.sources import BEST_NAME, FINAL_NAME
+from ..data.holdout import SPLIT_NAME, write_split_file
+from ..data.records import Record
 from ..errors import UserError
-from ..files import atomic_write, write_json, write_text
+from ..files import atomic_write, write_text
 from ..log import logger
 from ..output_directory import LOG_NAMES, REPORT_NAMES, RUN_NAMES, claim_paths
 
@@ -20,7 +22,7 @@ class RunDirectory:
         self.final = self.path / FINAL_NAME
         self.best = self.path / BEST_NAME
         self._pointer = self.path / "last_checkpoint"
-        self._split = self.path / "split.json"
+        self._split = self.path / SPLIT_NAME
 
     def get_periodic_path(self, iteration: int) -> Path:
         return self.path / f"model_{iteration:07d}.pth"
@@ -82,10 +84,10 @@ class RunDirectory:
         claim_paths(self.path, [*RUN_NAMES, self.metrics.name], may_exist=resume)
         claim_paths(self.path, LOG_NAMES, may_exist=True)  # a job script may have opened log.txt
 
-    def write_held_out(self, digests_by_file: dict[str, str]) -> None:
-        if digests_by_file:
+    def write_held_out(self, records: list[Record]) -> None:
+        if records:
             claim_paths(self.path, [self._split.name], may_exist=self.contains_run())
-            write_json(self._split, {"val": digests_by_file})
+            write_split_file(self.path, records)
 
     def clear_failed_start(self) -> None:
         """A start that reached no checkpoint must leave no curves or split to the next."""

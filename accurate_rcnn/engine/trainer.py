@@ -110,9 +110,9 @@ class Trainer(DefaultTrainer):
             source = last_path or cfg.MODEL.WEIGHTS
             with suppress(UserError):  # `resume_or_load` reports it
                 checkpoint = read_checkpoint(source) if source else None
-            history = data.get_split_history(checkpoint, is_resumed=bool(last_path))
-            data.log_problems(datasets := data.read_config_datasets(cfg, history))
-        register_datasets(names, datasets)
+            datasets = data.read_config_datasets(cfg, checkpoint, bool(last_path))
+            data.log_problems(datasets)
+        register_datasets(cfg.DATASETS.TRAIN, cfg.DATASETS.TEST, datasets)
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
@@ -175,6 +175,8 @@ class Trainer(DefaultTrainer):
         load_weights(unwrap_model(self.model), checkpoint)
         self.checkpointer.inherit_history(checkpoint)
         self.load_state_dict(state)
+        if missing := set(state.get("image_digests", ())) - {*data.list_training_digests(self.cfg)}:
+            logger.info(f"{len(missing):,} of the run's training images are missing or changed.")
         stored = flatten_config(build_config_from_overrides(checkpoint.config or {}))
         values = {key: stored[key] for key in ("SEED", "INPUT.PIXEL_RANGE")}
         if values != {"SEED": self.cfg.SEED, "INPUT.PIXEL_RANGE": self.cfg.INPUT.PIXEL_RANGE}:
@@ -190,6 +192,7 @@ class Trainer(DefaultTrainer):
             "iteration": self.completed_step_count - 1,
             "optimizer": export_moments(self.optimizer, unwrap_model(self.model)),
             "grad_scaler": scaler.state_dict() if scaler else {},
+            "image_digests": data.list_training_digests(self.cfg),
             "best": asdict(self.best),
             "raw_weights": self.average.export_raw_weights(),
             "budget": self.budget and self.budget.state_dict(),
@@ -219,7 +222,7 @@ class Trainer(DefaultTrainer):
     def train(self) -> dict[str, Any]:
         """Train and save `model_final.pth`. Return its results, on the main process."""
         if comm.is_main_process():
-            self.directory.write_held_out(data.get_held_out_images(self.cfg))
+            self.directory.write_held_out(data.get_held_out_records(self.cfg))
         with handle_stop_signals(self.interrupts.handle):
             try:
                 self._run_loop()

@@ -1,10 +1,14 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
+from ..data.class_selection import map_predicted_labels
+from ..data.holdout import SPLIT_NAME, write_split_file
 from ..data.records import Split
 from ..log import logger
 from ..output_directory import require_writable
@@ -52,9 +56,18 @@ class Evaluator(DatasetEvaluator):
             name: value for rank_result in rank_results for name, value in rank_result.items()
         }
         detections = [by_file[record["file_name"]] for record in self.split.records]
+        if self.split.class_map:
+            labels = np.array(map_predicted_labels(self.split.classes, self.split.class_map))
+            detections = [replace(x, labels=labels[x.labels]) for x in detections]
+            detections = [x[x.labels >= 0] for x in detections]
         if self.directory:
             require_writable(self.directory)
             write_results(self.directory / "coco_instances_results.json", self.split, detections)
+            # `evaluate --results` cannot tell from the data which images these are.
+            if self.split.is_held_out:
+                write_split_file(self.directory, self.split.records)
+            else:
+                (self.directory / SPLIT_NAME).unlink(missing_ok=True)
         if not any(record["annotations"] for record in self.split.records):
             location = (
                 f" The detections are in {self.directory}/coco_instances_results.json."

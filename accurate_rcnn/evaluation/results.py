@@ -102,7 +102,8 @@ def group_results(results: Results, split: Split) -> list[Detections]:
     path, entries, class_names = results
     index_by_image = _index_images(split.records, _get_image_references(entries))
     label_by_name = {name: label for label, name in enumerate(split.classes)}
-    spellings = match_spellings(list(class_names), split.classes)
+    spellings = match_spellings(list(class_names), list(split.class_map or split.classes))
+    names = {name: split.class_map.get(spelling, spelling) for name, spelling in spellings.items()}
     rows: list[list[Any]] = [[] for _ in split.records]
     unknown_images: Counter[Any] = Counter()
     unscored_counts: Counter[str] = Counter()
@@ -110,7 +111,7 @@ def group_results(results: Results, split: Split) -> list[Detections]:
         try:
             image, category = normalize_id(entry["image_id"]), normalize_id(entry["category_id"])
             name = (
-                spellings[entry["category_id"]]
+                names[entry["category_id"]]
                 if class_names
                 else split.categories.get(category, category)
             )

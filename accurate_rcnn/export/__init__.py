@@ -1,5 +1,6 @@
 """Export to one ONNX file, which is run against the model before it is written."""
 
+import base64
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -101,6 +102,8 @@ def _build_metadata(detector: Detector, graph: onnx.ModelProto) -> dict[str, str
         "score_threshold": str(detector.predictor.threshold),
         "max_detections": str(cfg.TEST.DETECTIONS_PER_IMAGE),
         "held_out": json.dumps(list(detector.history.held_out)),
+        "trained_on": base64.b64encode(detector.history.trained_on.tobytes()).decode(),
+        "class_selection": json.dumps(list(detector.history.classes), ensure_ascii=False),
         "input": f"image: {dtype} [{shape}], RGB",
     }
     if cfg.INPUT.PIXEL_RANGE:

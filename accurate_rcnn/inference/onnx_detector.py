@@ -1,5 +1,6 @@
 """`Detector` for a file that `export` wrote."""
 
+import base64
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 from detectron2.structures import Instances
 
 from ..config import get_default_config
-from ..data.holdout import History
+from ..data.history import KEY_SIZE, History
 from ..errors import UserError
 from ..log import logger
 from .detector import Detector, Threshold, resolve_threshold
@@ -70,7 +71,13 @@ class OnnxDetector(Detector):
         self.predictor = predictor = OnnxPredictor(self.model)
         metadata = self.model.metadata
         self.class_names = json.loads(metadata["class_names"])
-        self.history = History(json.loads(metadata["held_out"]))
+        self.history = History(
+            json.loads(metadata["held_out"]),
+            np.frombuffer(base64.b64decode(metadata.get("trained_on", "")), np.uint8).reshape(
+                -1, KEY_SIZE
+            ),
+            json.loads(metadata.get("class_selection", "[]")),
+        )
         self.uses_int8 = "int8_loss" in metadata
         recommended = max(float(metadata["recommended_threshold"]), predictor.min_threshold)
         self.threshold = self.recommended_threshold = recommended

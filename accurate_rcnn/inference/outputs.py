@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.drafts import DESCRIPTION, MARK_KEY, compute_mark
 from ..data.paths import get_suffix
 from ..errors import UserError
 from ..files import atomic_write, open_appender
@@ -103,6 +104,18 @@ def link_draft_images(inputs: list[Input], output_directory: Path) -> None:
         link.symlink_to(target)
 
 
+def _convert_to_coco(detection: Any) -> dict[str, Any]:
+    (x1, y1, x2, y2), mask = detection.box, detection.mask
+    return {
+        "category_id": detection.label + 1,
+        "bbox": round_coordinates([x1, y1, x2 - x1, y2 - y1]),
+        "area": int(mask.pixels.sum()) if mask else round((x2 - x1) * (y2 - y1), 2),
+        "iscrowd": 0,
+        "segmentation": mask.to_polygons() if mask else [],
+        "score": round(detection.score or 0, 4),
+    }
+
+
 @contextmanager
 def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
     """Yield the function that adds an image to the COCO file at `path`, with masks as polygons.
@@ -115,33 +128,28 @@ def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
         if frame.pixels is None or frame.frame_index is not None:
             return
         height, width = frame.pixels.shape[:2]
+        image_annotations = [
+            {
+                "id": annotations.count + number,
+                "image_id": images.count + 1,
+                **_convert_to_coco(detection),
+            }
+            for number, detection in enumerate(result.detections, 1)
+        ]
         images.append(
             {
                 "id": images.count + 1,
                 "file_name": _find_relative_path(frame.source, path.parent) or frame.source.name,
                 "width": width,
                 "height": height,
+                MARK_KEY: compute_mark(image_annotations, dict(enumerate(class_names, 1))),
             }
         )
-        for detection in result.detections:
-            x1, y1, x2, y2 = detection.box
-            annotations.append(
-                {
-                    "id": annotations.count + 1,
-                    "image_id": images.count,
-                    "category_id": detection.label + 1,
-                    "bbox": round_coordinates([x1, y1, x2 - x1, y2 - y1]),
-                    "area": int(detection.mask.pixels.sum())
-                    if detection.mask
-                    else round((x2 - x1) * (y2 - y1), 2),
-                    "iscrowd": 0,
-                    "segmentation": detection.mask.to_polygons() if detection.mask else [],
-                    "score": round(detection.score or 0, 4),
-                }
-            )
+        for annotation in image_annotations:
+            annotations.append(annotation)
 
     header = {
-        "info": {"description": "A model-labelled draft from Accurate R-CNN"},
+        "info": {"description": DESCRIPTION},
         "licenses": [],
         "categories": [{"id": number, "name": name} for number, name in enumerate(class_names, 1)],
     }

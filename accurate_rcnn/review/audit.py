@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import read_checkpoint
 from ..data.checks import build_split
+from ..data.history import History
 from ..data.images import read_record_image
 from ..data.records import Split, compute_detection_limit, get_training_annotations
 from ..data.selection import read_test_data
 from ..errors import UserError, format_names
 from ..evaluation.detections import Detections, GroundTruthArrays, compute_ious, compute_overlaps
 from ..files import write_json
-from ..inference.detector import Detector
+from ..inference.detector import Detector, is_onnx_file
 from ..log import configure_logging, logger
 from ..output_directory import claim_paths, lock_directory
 from ..report.images import crop_around_box
@@ -51,8 +53,9 @@ def audit_labels(
         model, config, device: as in `Detector.load`. The model may be trained on these images.
         data_paths, split_name: the values of `--data` and `--split`.
     """
-    dataset, _ = read_test_data(data_paths, split_name)
-    split = build_split(dataset, split_name)
+    classes = read_checkpoint(model).get_history().classes if not is_onnx_file(model) else ()
+    dataset, _ = read_test_data(data_paths, split_name, History(classes=classes))
+    split = build_split(dataset, split_name, is_scored=False)
     with lock_directory(output_directory), configure_logging(None):
         claim_paths(output_directory, [_SUSPECTS_NAME, _PAGE_NAME])
         limit = _DETECTION_LIMIT_FACTOR * compute_detection_limit(split.records)

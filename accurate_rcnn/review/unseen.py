@@ -6,12 +6,10 @@ from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ..checkpoint import Checkpoint
 from ..data.catalog import parse_name, read_datasets
 from ..data.checks import build_split
-from ..data.holdout import History
+from ..data.history import History, merge_image_keys
 from ..data.records import Record, Split
 from ..data.selection import read_test_data
 from ..errors import UserError, format_names
@@ -37,12 +35,13 @@ def select_unseen_images(
         UserError: if no labelled object remains.
     """
     histories = {name: checkpoint.get_history() for name, checkpoint in checkpoints.items()}
-    history = History((), np.concatenate([x.trained_on for x in histories.values()]))
+    keys = merge_image_keys(*(x.trained_on for x in histories.values()))
+    history = History((), keys, list(histories.values())[-1].classes)
     unrecorded_names = [name for name, x in histories.items() if not len(x.trained_on)]
     warnings = []
     if data_paths:
         split = build_split(*read_test_data(data_paths, split_name, history))
-        is_unseen = ~history.find_trained(split.records)
+        is_unseen = ~history.find_trained(split.records, split.classes)
         if unrecorded_names:
             warnings.append(
                 f"The training images of {format_names(unrecorded_names)} are not recorded. If "
@@ -51,7 +50,7 @@ def select_unseen_images(
     else:
         splits = {name: _read_validation_split(name, x) for name, x in checkpoints.items()}
         split = _merge_splits(list(splits.values()))
-        is_unseen = ~history.find_trained(split.records)
+        is_unseen = ~history.find_trained(split.records, split.classes)
         # Of a run without a record, only its own validation images are known to be unseen.
         for name in unrecorded_names:
             digests = {record["digest"] for record in splits[name].records}
@@ -71,11 +70,12 @@ def _read_validation_split(run_name: str, checkpoint: Checkpoint) -> Split:
     try:
         if not (parts := names and parse_name(names[0])):
             raise UserError("It names no directory.")
+        history = checkpoint.get_history()
         # The training set's name tells a held-out split from a whole directory.
         related_names = [
             x for x in config.get("DATASETS.TRAIN", ()) if x.startswith(f"{parts[0]}:")
         ]
-        datasets = read_datasets([*related_names, names[0]], {}, checkpoint.get_history())
+        datasets = read_datasets((), [*related_names, names[0]], None, history, history.classes)
         return build_split(datasets[parts[0]], parts[1])
     except UserError as error:
         raise UserError(

@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     split = "final" if args.final else "choice"
     for run in runs:
         study.build_config(run)  # report an invalid key before any training
-    datasets = read_datasets([study.train, study.splits[split][0]], {})
+    datasets = read_datasets([study.train], [study.splits[split][0]])
     for run in runs:
         complete_run(study, run, split, datasets, Cluster(args.num_gpus))
     with FileLock(output / ".lock"):

@@ -56,7 +56,7 @@ def _score_rank(
 ) -> None:
     cfg, directory = cfg.clone(), RunDirectory(cfg.OUTPUT_DIR)
     with set_up_rank(cfg):
-        register_datasets([source], datasets)
+        register_datasets((), [source], datasets)
         register_split(f"ablation {path.stem}", select(load_ground_truth(source), images))
         cfg.DATASETS.TEST = (f"ablation {path.stem}",)
         checkpoint = read_checkpoint(directory.final)

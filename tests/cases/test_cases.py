@@ -10,6 +10,7 @@ import pytest
 import workflow_cases
 from helpers import TINY, load_json, run_cli, run_failing_cli, train_two_steps
 from pycocotools import mask as mask_utils
+from samples import read_training_data
 
 from accurate_rcnn import Detector
 from accurate_rcnn.checkpoint import read_checkpoint
@@ -67,7 +68,7 @@ def write_case(tmp_path):
     ],
 )
 def test_training_split(write_case, name, image_count, object_count, last_box, problem_types):
-    dataset = read_dataset(write_case(name))
+    dataset = read_training_data(write_case(name))
     records = dataset.splits["train"]
     boxes = [
         annotation["bbox"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from accurate_rcnn.data.preparation import clean_training_split
 from accurate_rcnn.data.reading import read_dataset
 
 PARAMETRIZE_FORMATS = pytest.mark.parametrize(
@@ -29,6 +30,12 @@ def write(path, text, encoding="utf-8"):
     path.write_bytes(
         (text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)).encode(encoding)
     )
+
+
+def read_training_data(path):
+    """Read `path`, and remove from its training split what training would."""
+    clean_training_split(dataset := read_dataset(path))
+    return dataset
 
 
 def build_coco(name="a.jpg"):

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 from helpers import write_coco
-from samples import YOLO_ROWS, build_coco, build_voc, write, write_image
+from samples import YOLO_ROWS, build_coco, build_voc, read_training_data, write, write_image
 
 from accurate_rcnn import UserError
 from accurate_rcnn.data.checks import find_problems, require_usable
-from accurate_rcnn.data.holdout import History, hold_out
+from accurate_rcnn.data.history import History
+from accurate_rcnn.data.holdout import hold_out
 from accurate_rcnn.data.reading import read_dataset
 from accurate_rcnn.data.splits import select_split
 
@@ -163,7 +164,7 @@ def test_class_directory_named_train_raises(tmp_path):
 def test_copies_of_evaluation_images_are_excluded_from_training(tmp_path):
     write_voc(tmp_path, "abcde", train="abce", val="d", test="e")
     shutil.copy(tmp_path / "JPEGImages/a.jpg", tmp_path / "JPEGImages/d.jpg")
-    dataset = read_dataset(tmp_path)
+    dataset = read_training_data(tmp_path)
     assert get_stems_by_split(dataset) == {"train": "bc", "val": "d", "test": "e"}
     assert [problem.file for problem in dataset.problems] == [
         "JPEGImages/a.jpg",
@@ -254,7 +255,9 @@ def test_each_problem_is_reported_with_its_file(tmp_path):
     (tmp_path / "JPEGImages/c.jpg").unlink()
     shutil.copy(tmp_path / "JPEGImages/d.jpg", tmp_path / "JPEGImages/f.jpg")
     write_image(tmp_path / "JPEGImages/new.jpg")
-    assert {(problem.kind, problem.file) for problem in find_problems(read_dataset(tmp_path))} == {
+    assert {
+        (problem.kind, problem.file) for problem in find_problems(read_training_data(tmp_path))
+    } == {
         ("box outside the image", "Annotations/a.xml"),
         ("box partly outside the image", "Annotations/a.xml"),
         ("unreadable image", "JPEGImages/b.jpg"),

@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import CLASSES, draw_scene, load_json, run_cli, run_failing_cli
+from helpers import CLASSES, draw_scene, load_json, run_cli, run_failing_cli, write_coco
 from models import ADAPTIVE_POOLING, CASCADE, make_config, make_model
 from PIL import Image
 
@@ -193,6 +194,15 @@ def test_a_detector_and_predict_take_the_file(trained, exported, data, tmp_path)
         boxes.append([detection["box"] for detection in record["detections"]])
     assert boxes[0]
     np.testing.assert_allclose(*boxes, atol=0.3)
+
+
+def test_the_file_knows_its_training_images(exported, data, tmp_path):
+    write_coco(tmp_path / "data/new", 3, seed=9)
+    shutil.copytree(data / "train", tmp_path / "data/old")
+    for options, expected in ([], (3, 0)), (["--split", "all"], (43, 40)):
+        run_cli("evaluate", exported, "--data", tmp_path / "data", "--output", tmp_path, *options)
+        scores = load_json(tmp_path / "evaluation.json")
+        assert (scores["images"], scores["images_trained_on"]) == expected
 
 
 def test_a_fixed_size_file_takes_other_sizes_in_a_detector(fixed_size):

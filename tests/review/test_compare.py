@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from browser import MARKUP_NAME, PARAMETRIZE_LOADERS, assert_is_static
-from helpers import load_json, run_cli, run_failing_cli
+from helpers import CLASSES, load_json, run_cli, run_failing_cli
 
 from accurate_rcnn.checkpoint import amend_checkpoint, read_checkpoint
-from accurate_rcnn.data.fingerprints import compute_image_keys
+from accurate_rcnn.data.history import compute_image_keys
 from accurate_rcnn.data.reading import read_dataset
 from accurate_rcnn.data.records import Split
 from accurate_rcnn.evaluation.comparison import compare_evaluations
@@ -58,7 +58,7 @@ def test_the_page_shows_the_verdicts_with_names_as_text(compared, load_page, tmp
 
 def test_images_that_any_run_trained_on_are_excluded(data, trained, tmp_path):
     splits = read_dataset(data).splits
-    keys = torch.tensor(compute_image_keys(splits["val"][:3]))
+    keys = torch.tensor(compute_image_keys([Split("val", splits["val"][:3], CLASSES, {})]))
     leaky = copy_model(trained, tmp_path / "leaky", trained_on=keys)
     checkpoints = {"first": read_checkpoint(trained), "leaky": read_checkpoint(leaky)}
     for data_paths, split_name, expected_count in ([], None, 3), ([data], "all", 43):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import UserError
+from ..drafts import find_draft_ids
 from ..masks import compute_bounding_box, parse_numbers, parse_segmentation
 from ..paths import infer_split
 from ..problem_types import ProblemType
@@ -32,6 +33,13 @@ def add_coco_files(labels: Labels, contents: dict[str, Any], has_other_labels: b
             labels.problems.append(Problem(ProblemType.DETECTIONS_BESIDE_LABELS, path, message))
         else:
             add_coco_file(labels, contents[path], path)
+    sources = dict.fromkeys(entry.source for entry in labels.entries if entry.is_draft)
+    if sources and (has_other_labels or any(x.source not in sources for x in labels.entries)):
+        labels.entries = [entry for entry in labels.entries if not entry.is_draft]
+        message = "Its model-labelled images are not read, since there are other labels."
+        labels.problems += [
+            Problem(ProblemType.DETECTIONS_BESIDE_LABELS, x, message) for x in sources
+        ]
 
 
 def is_coco(content: Any) -> bool:
@@ -48,6 +56,8 @@ def add_coco_file(labels: Labels, content: dict[str, Any], source: str) -> None:
         entries = _read_images(content["images"], source)
         annotations = content.get("annotations") or []
         image_ids = [normalize_id(annotation["image_id"]) for annotation in annotations]
+        for image_id in find_draft_ids(content):
+            entries[normalize_id(image_id)].is_draft = True
     except PARSE_ERRORS as error:
         reason = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{source} is not a valid COCO file: {reason}.") from None

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..drafts import DESCRIPTION
 from ..masks import parse_numbers
 from .geometry import build_rectangle
 from .labels import PARSE_ERRORS, parse_flag
@@ -46,7 +47,9 @@ def has_corner_boxes(annotations: list[Any]) -> bool:
 
 
 def is_prediction_file(content: dict[str, Any]) -> bool:
-    """Return whether every annotation has a detector's `score`."""
+    """Return whether every annotation has a `score`, in a file that does not mark its drafts."""
+    if isinstance(info := content.get("info"), dict) and info.get("description") == DESCRIPTION:
+        return False
     annotations = content.get("annotations")
     has_annotations = isinstance(annotations, list) and bool(annotations)
     return has_annotations and all(

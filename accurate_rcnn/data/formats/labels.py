@@ -31,6 +31,7 @@ class Entry:
     is_normalized: bool = False  # whether coordinates run from 0 to 1
     image: str | None = None  # relative to the data directory, set by `attach_images`
     rejection: tuple[ProblemType, str] | None = None  # why the entry is unusable
+    is_draft: bool = False  # see `Record`
     embeds_image: bool = False  # whether `source` contains the image data
     is_listed: bool = False  # whether `source` has many images, so that its name may name a split
     split_path: str | None = (
