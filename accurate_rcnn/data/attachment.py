@@ -122,7 +122,7 @@ def _add_alternative(entry: Entry, alternative: Entry) -> None:
     entry.alternatives.append(alternative)
     split = alternative.is_listed and infer_split(alternative.source)
     if split and (entry.split_path is None or split != "train"):
-        entry.split_path = split
+        entry.split_path = alternative.source
 
 
 def report_unlabelled_images(file_index: FileIndex, labels: Labels, all_formats: list[str]) -> None:
@@ -152,7 +152,7 @@ def report_unlabelled_images(file_index: FileIndex, labels: Labels, all_formats:
             message = "It has no label file, which in YOLO means that it shows no objects."
             labels.problems.append(Problem(ProblemType.TAKEN_AS_BACKGROUND, image, message))
         elif get_stem(image) not in ambiguous_stems:  # those are reported with their entries
-            message = "No annotation file references it, so it is left out."
+            message = "No annotation file has labels for it, so it is left out."
             labels.problems.append(Problem(ProblemType.UNLABELLED_IMAGE, image, message))
     for path in file_index.list_files(*sorted(UNSUPPORTED_SUFFIXES)):
         message = "This type of image cannot be decoded. Convert it to JPEG, PNG or TIFF."

@@ -23,6 +23,12 @@ _SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 }
+# Words that describe files and not their subject, as in `test_images` and unlike `test_tubes`.
+_GENERIC_WORD = re.compile(
+    r"(image|img|photo|pic|picture|frame|sample|label|annotation|annot|ann|anno|mask|instance|file"
+    r"|data|dataset|set|subset|split|fold|folder|dir|part|list|json|xml|csv|txt)s?|bbox|box(es)?|gt"
+    r"|batch|coco|voc|yolo|cvat|via|dev|default|new|old|final|full|mini|public|private|[a-z]"
+)
 
 
 def get_suffix(path: str) -> str:
@@ -47,12 +53,28 @@ def parse_split_name(word: str) -> str | None:
     return _SPLIT_WORDS.get(word.lower())
 
 
+def list_specific_words(name: str) -> list[str]:
+    """Split a file or directory name into words, without numbers and generic words.
+
+    Args:
+        name: one path component, such as "CarsTestset2017".
+
+    Returns:
+        The lower-case words, such as ["cars", "test"].
+    """
+    words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return [
+        re.sub(r"(?<=.)(set|data|images)$", "", word)
+        for word in words
+        if not _GENERIC_WORD.fullmatch(word)
+    ]
+
+
 @lru_cache(maxsize=4096)
 def infer_split(path: str) -> str | None:
     """Return the split in the outermost component of `path` that names one, as `train2017` does."""
     for component in path.split("/"):
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", component)
-        splits = {split for word in words if (split := parse_split_name(word))}
+        splits = set(filter(None, map(parse_split_name, list_specific_words(component))))
         if splits == {"train", "val"}:
             return "trainval"
         if len(splits) == 1:

@@ -46,6 +46,10 @@ class ProblemType(StrEnum):
     CLASS_MISSING_FROM_SPLIT = "class missing from a split"
     CLIP_IN_TWO_SPLITS = "same clip in two splits"
     NO_TRAINING_SPLIT = "no training split"
+    UNREAD_FIELD = "unread field"
+    AMBIGUOUS_FIELD = "ambiguous field"
+    AMBIGUOUS_SPLIT_NAME = "ambiguous split name"
+    MOSTLY_EMPTY_TASK = "mostly empty task"
 
 
 # The problems that `require_usable` lists as causes when a split has too many skipped images.

@@ -14,6 +14,7 @@ from .names import NameIndex
 from .paths import get_directory, get_stem, get_suffix, infer_split, parse_split_name
 from .problem_types import ProblemType
 from .records import Dataset, Problem, Record
+from .split_names import find_named_splits
 
 # VOC's lists for its other tasks.
 _OTHER_TASK_DIRECTORIES = ("imagesets/layout", "imagesets/segmentation", "imagesets/action")
@@ -94,41 +95,20 @@ def _assign_by_paths(labels: Labels, entries: list[Entry]) -> dict[str, list[Ent
         )
         for entry in entries
     ]
-    split_by_path = _find_named_splits({path for pair in paths for path in pair})
-    splits = defaultdict(list)
+    split_by_path, doubts = find_named_splits({path for pair in paths for path in pair})
+    split_by_field, _ = find_named_splits({entry.split_path or "" for entry in entries})
+    splits, unstated_components = defaultdict(list), set()
     for entry, (source, directory) in zip(entries, paths):
-        stated_split = _get_stated_split(directory, labels.stated_splits, split_by_path)
-        if (
-            name := stated_split
-            or split_by_path[source]
-            or split_by_path[directory]
-            or infer_split(entry.split_path or "")
-        ):
+        name = _get_stated_split(directory, labels.stated_splits, split_by_path)
+        if not name:
+            unstated_components.update(f"{source}/{directory}".split("/"))
+            name = split_by_path[source] or split_by_path[directory]
+            if name in (None, "train", "trainval"):
+                name = split_by_field[entry.split_path or ""] or name
+        if name:
             splits[name].append(entry)
+    labels.problems += [doubts[name] for name in sorted(doubts.keys() & unstated_components)]
     return dict(splits)
-
-
-def _find_named_splits(paths: set[str]) -> dict[str, str | None]:
-    """Return the split of each path's outermost component whose siblings name another split.
-
-    So `train_data/test` is a test split beside `train_data/val`. Without such siblings, the
-    outermost component that names a split decides.
-    """
-    pairs_by_path: dict[str, list[tuple[str, str]]] = {path: [] for path in paths}
-    splits_by_parent = defaultdict(set)
-    for path, pairs in pairs_by_path.items():
-        components = path.split("/")
-        for depth, component in enumerate(components):
-            if split := infer_split(component):
-                pairs.append(("/".join(components[:depth]), split))
-                splits_by_parent[pairs[-1][0]].add(split)
-    return {
-        path: next(
-            (split for parent, split in pairs if len(splits_by_parent[parent]) > 1),
-            infer_split(path),
-        )
-        for path, pairs in pairs_by_path.items()
-    }
 
 
 def _get_stated_split(
@@ -167,11 +147,19 @@ def _assign_by_lists(
     for entry in labels.entries:
         entries_by_file[entry.image or entry.source].append(entry)
     name_index = NameIndex(entries_by_file)
+    # KITTI numbers training/ and the unlabelled testing/ alike, and its lists have only numbers.
+    unlabelled_test_stems = {
+        get_stem(image)
+        for image in file_index.images
+        if image not in entries_by_file and infer_split(get_directory(image)) == "test"
+    }
     splits: dict[str, dict[str, None]] = defaultdict(dict)
     for path, name in (detection_lists or split_by_list).items():
         for line in filter(
             str.strip, read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).splitlines()
         ):
+            if name == "test" and line.strip() in unlabelled_test_stems:
+                continue
             try:
                 if (image := name_index.find([line], source=path)) is None:
                     raise UserError(
