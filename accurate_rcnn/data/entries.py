@@ -1,10 +1,12 @@
 """Validation of an entry's annotations against its image."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
+from .formats.geometry import build_rectangle
 from .formats.labels import Entry
 from .images import ImageInfo
 from .masks import compute_bounding_box
@@ -175,8 +177,8 @@ def _scale_to_pixels(annotation: Annotation, size: tuple[int, int]) -> Annotatio
     def scale_values(values: list[float]) -> list[float]:
         return [value * size[index % 2] for index, value in enumerate(values)]
 
-    scaled = annotation.copy()
-    scaled["bbox"] = scale_values(annotation["bbox"])
+    scaled: Any = annotation.copy()
+    scaled["bbox"] = build_rectangle(scale_values(scaled["bbox"]), scaled.pop("degrees", 0)).box
     if isinstance(polygons := annotation.get("segmentation"), list):
         scaled["segmentation"] = [scale_values(polygon) for polygon in polygons]
     return scaled

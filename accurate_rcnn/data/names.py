@@ -158,7 +158,7 @@ def _select_best_match(candidates: list[str], path: str, all_paths: list[str], s
             _count_common_prefix(directories, source_directories),
             _count_common_prefix(directories[::-1], _list_directories(path)[::-1]),
             _count_common_prefix(directories[::-1], source_directories[::-1]),
-            not {"images", "jpegimages"}.isdisjoint(directories),
+            not {"images", "jpegimages", "image_2"}.isdisjoint(directories),
             normalize_name(name) in map(normalize_name, names),
             name in names or get_stem(name) in names,
         )

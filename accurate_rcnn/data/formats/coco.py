@@ -8,6 +8,7 @@ from ..paths import infer_split
 from ..problem_types import ProblemType
 from ..records import Problem, normalize_id
 from . import coco_dialects
+from .geometry import build_rectangle, convert_centred_box
 from .labels import PARSE_ERRORS, Entry, Labels, parse_class_name
 
 
@@ -156,6 +157,9 @@ def read_box(annotation: dict[str, Any], mask: Any) -> list[float]:
     if mask and not annotation.get("bbox"):
         return compute_bounding_box(mask)
     box = parse_numbers(annotation["bbox"])
+    if len(box) == 5:  # Detectron2's XYWHA_ABS. Other conventions exist, so a mask has priority.
+        rotated = build_rectangle(convert_centred_box(*box[:4]), -box[4])
+        return compute_bounding_box(mask) if mask else rotated.box
     if len(box) != 4:
         raise ValueError(f"bbox has {len(box)} numbers instead of x, y, width and height")
     return [box[0], box[1], box[0] + box[2], box[1] + box[3]]

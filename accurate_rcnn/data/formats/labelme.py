@@ -1,16 +1,10 @@
 """LabelMe JSON: one file per image, with rectangles, polygons, circles and painted masks."""
 
-import base64
-import io
 import math
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from ...errors import UserError
 from ..masks import Patch, compute_bounding_box, parse_numbers
-from .geometry import Shape, build_ellipse, build_mask, build_polygon
+from .geometry import Shape, build_ellipse, build_mask, build_polygon, decode_png_mask
 from .labels import Entry, Labels
 
 
@@ -31,24 +25,19 @@ def read_labelme(content: dict[str, Any], entry: Entry, labels: Labels) -> None:
         if shape_type in ("point", "points", "line", "linestrip") or len(points) < 4:
             labels.report_empty_shape(entry, shape_type, labelme_shape.get("label"))
             continue
-        if shape_type == "rectangle":
+        # Rotated shapes are stored as their corners.
+        if shape_type in ("rectangle", "oriented_rectangle", "rotation", "cuboid"):
             shape = Shape(compute_bounding_box([points]))
         elif shape_type == "circle":
             radius = math.dist(points[:2], points[2:4])
             shape = build_ellipse(points[0], points[1], radius, radius)
         elif shape_type == "mask":
-            patch = Patch(int(points[0]), int(points[1]), _decode_png(labelme_shape["mask"]))
+            patch = Patch(int(points[0]), int(points[1]), decode_png_mask(labelme_shape["mask"]))
             shape = build_mask(patch, entry.size)
-        else:
+        elif shape_type in ("polygon", "quadrilateral"):
             shape = build_polygon(points)
+        else:
+            raise ValueError(f"shape_type {shape_type!r:.40} is not supported")
         entry.add_shape(
             labels.register_class(labelme_shape["label"]), labelme_shape.get("group_id"), shape
         )
-
-
-def _decode_png(text: str) -> np.ndarray:
-    try:
-        with Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]) as image:
-            return np.asarray(image.convert("L")) > 0
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"A painted mask cannot be decoded: {error}") from None

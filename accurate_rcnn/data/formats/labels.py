@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from ...errors import UserError, format_names
 from ..limits import MAX_OBJECTS_PER_IMAGE
 from ..masks import compute_bounding_box, merge_masks
 from ..problem_types import ProblemType
 from ..records import XYXY_ABS, Annotation, Problem, Segmentation
-from .geometry import Shape
+from .geometry import Shape, build_rectangle
 
 DEFAULT_CLASS = "object"  # for files that name no class
+CLASS_WORDS = "class", "label", "category"  # in the name of a field that has the class
 # What indexing and converting a parsed file of the wrong structure can raise.
 PARSE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
@@ -61,6 +62,15 @@ class Entry:
         if mask:
             annotation["segmentation"] = mask
         self.annotations.append(annotation)
+        return annotation
+
+    def add_rotated_box(self, label: int, box: list[float], degrees: float) -> Annotation:
+        """Append and return the box that encloses XYXY `box` after a rotation about its centre."""
+        if not (self.is_normalized and degrees):
+            return self.add_annotation(label, build_rectangle(box, degrees).box)
+        # The rotation needs the image's aspect ratio, so `select_usable_annotations` applies it.
+        annotation = self.add_annotation(label, box)
+        cast(dict[str, Any], annotation)["degrees"] = degrees
         return annotation
 
     def add_shape(self, label: int, group: Any, shape: Shape) -> None:
@@ -119,9 +129,12 @@ class Labels:
         self.entries.append(Entry(source, [name], is_listed=True))
         return self.entries[-1]
 
+    def report(self, problem_type: ProblemType, file: str, message: str) -> None:
+        self.problems.append(Problem(problem_type, file, message))
+
     def report_empty_shape(self, entry: Entry, shape_type: str, name: Any) -> None:
         message = f"The {shape_type} '{name}' in {entry.names[0]} is left out: it has no area."
-        self.problems.append(Problem(ProblemType.EMPTY_BOX, entry.source, message))
+        self.report(ProblemType.EMPTY_BOX, entry.source, message)
 
     def report_duplicate_names(self, source: str, names: dict[Any, str]) -> None:
         """Report each class name that has several ids in `names`."""
@@ -129,7 +142,19 @@ class Labels:
             if count > 1:
                 ids = format_names(key for key in names if names[key] == name)
                 message = f"The category ids {ids} share the name '{name}', so they are one class."
-                self.problems.append(Problem(ProblemType.DUPLICATE_CLASS_NAME, source, message))
+                self.report(ProblemType.DUPLICATE_CLASS_NAME, source, message)
+
+
+@contextmanager
+def name_invalid_file(path: str, format_name: str) -> Iterator[None]:
+    """Convert `PARSE_ERRORS` in the block to a `UserError` that names `path` and its format."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (*PARSE_ERRORS, RecursionError) as error:
+        reason = f"an entry has no {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} is not a valid {format_name} file: {reason}.") from None
 
 
 def parse_class_name(name: Any) -> str:

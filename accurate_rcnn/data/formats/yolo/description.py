@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ...errors import UserError
-from ...files import read_bytes, read_text
-from ..file_index import FileIndex
-from ..limits import MAX_DIRECTORY_DEPTH, MAX_LABEL_FILE_BYTES
-from ..paths import get_directory, get_stem, get_suffix, normalize_name, parse_split_name
-from .labels import PARSE_ERRORS, parse_class_name
+from ....errors import UserError
+from ....files import read_bytes, read_text
+from ...file_index import FileIndex
+from ...limits import MAX_DIRECTORY_DEPTH, MAX_LABEL_FILE_BYTES
+from ...paths import get_directory, get_stem, get_suffix, normalize_name, parse_split_name
+from ..labels import PARSE_ERRORS, parse_class_name
 
 CLASS_LIST_STEMS = ("classes", "labels", "names", "predefined_classes")
 
@@ -20,31 +20,24 @@ CLASS_LIST_STEMS = ("classes", "labels", "names", "predefined_classes")
 class Description(NamedTuple):
     names: dict[int, str]  # of the classes, by number
     has_keypoints: bool  # after each box
+    sixth_column: str | None  # "degrees", "radians" or "ignore"
     splits: dict[str, str]  # by directory or list file
 
 
 def read_description(file_index: FileIndex) -> Description:
     """Read the YAML files and class lists in `file_index`. Raise `UserError` if they disagree."""
-    names_by_file, has_keypoints = {}, False
-    splits_by_file: dict[str, dict[str, str]] = {}
-    for path in file_index.list_files(".yaml", ".yml"):
+    names_by_file, has_keypoints, sixth_column = {}, False, None
+    contents = _read_yaml_files(file_index, file_index.list_files(".yaml", ".yml"))
+    for path, content in contents.items():
         try:
-            # BaseLoader keeps every value as text, so a class may be called "no" or "007".
-            content: Any = yaml.load(
-                read_bytes(file_index.root / path, MAX_LABEL_FILE_BYTES), yaml.BaseLoader
-            )
-            if isinstance(content, dict) and content.keys() & {"names", "nc"}:
-                if names := content.get("names"):
-                    pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                    names_by_file[path] = dict(
-                        sorted((int(key), parse_class_name(name)) for key, name in pairs)
-                    )
-                has_keypoints |= "kpt_shape" in content
-                splits_by_file[path] = _read_stated_splits(file_index, path, content)
-        except (yaml.YAMLError, RecursionError, *PARSE_ERRORS) as error:
-            raise UserError(
-                f"Cannot read the class names in {file_index.root / path}: {error}"
-            ) from None
+            if names := _parse_names(content.get("names") or []):
+                names_by_file[path] = names
+        except PARSE_ERRORS as error:
+            raise UserError(f"Cannot read the class names in {path}: {error}") from None
+        has_keypoints |= "kpt_shape" in content
+        sixth_column = content.get("sixth_column", sixth_column)
+        if sixth_column not in (None, "degrees", "radians", "ignore"):
+            raise UserError(f"In {path}, sixth_column must be degrees, radians or ignore.")
     for path in file_index.list_files(".txt", ".names", ".labels"):
         if get_suffix(path) != ".txt" or get_stem(path).lower() in CLASS_LIST_STEMS:
             lines = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).rstrip().splitlines()
@@ -64,14 +57,47 @@ def read_description(file_index: FileIndex) -> Description:
             raise UserError(
                 f"{path} and {longest_file} name the classes differently. Keep one of them."
             )
-    return Description(
-        names_by_file.get(longest_file, {}), has_keypoints, _require_equal_splits(splits_by_file)
-    )
+    splits = _require_equal_splits(file_index, contents)
+    return Description(names_by_file.get(longest_file, {}), has_keypoints, sixth_column, splits)
 
 
-def _read_stated_splits(
-    file_index: FileIndex, file: str, content: dict[Any, Any]
-) -> dict[str, str]:
+def read_stated_splits(file_index: FileIndex) -> dict[str, str]:
+    """Read the splits in `data.yaml` or `dataset.yaml`, for labels in another format than YOLO.
+
+    Args:
+        file_index: the files under the data directory.
+
+    Returns:
+        The split by directory or list file.
+    """
+    paths = file_index.list_files(".yaml", ".yml")
+    paths = [path for path in paths if get_stem(path).lower() in ("data", "dataset")]
+    return _require_equal_splits(file_index, _read_yaml_files(file_index, paths))
+
+
+def _read_yaml_files(file_index: FileIndex, paths: list[str]) -> dict[str, dict[str, Any]]:
+    contents = {}
+    for path in paths:
+        file = file_index.root / path
+        try:
+            # BaseLoader keeps every value as text, so a class may be called "no" or "007".
+            content = yaml.load(read_bytes(file, MAX_LABEL_FILE_BYTES), yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise UserError(f"Cannot read the class names and splits in {file}: {error}") from None
+        if isinstance(content, dict):
+            contents[path] = {key.lower(): value for key, value in content.items()}
+    return contents
+
+
+def _parse_names(names: Any) -> dict[int, str]:
+    if isinstance(names, str):
+        # Darknet names a class list, which `read_description` finds by itself.
+        names = [] if get_suffix(names) in (".txt", ".names") else names.split(",")
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    return dict(sorted((int(key), parse_class_name(name)) for key, name in pairs))
+
+
+def _resolve_splits(file_index: FileIndex, file: str, content: dict[Any, Any]) -> dict[str, str]:
     """Return the split by path. A path stated for both `train` and `val` belongs to `train`."""
     directories = set(map(get_directory, file_index.images))
     ancestors = {
@@ -83,7 +109,7 @@ def _read_stated_splits(
     }
     splits: dict[str, str] = {}
     root = content["path"] if isinstance(content.get("path"), str) else ""
-    for key in ("train", "val", "validation", "test"):
+    for key in ("train", "training", "val", "valid", "validation", "test", "testing"):
         value = content.get(key)
         for stated_path in value if isinstance(value, list) else [value]:
             if stated_path and isinstance(stated_path, str):
@@ -103,8 +129,9 @@ def _iterate_path_candidates(stated_path: str, base_directory: str) -> Iterator[
             yield normalize_name(posixpath.normpath(posixpath.join(base, *components[start:])))
 
 
-def _require_equal_splits(splits_by_file: dict[str, dict[str, str]]) -> dict[str, str]:
+def _require_equal_splits(file_index: FileIndex, contents: dict[str, Any]) -> dict[str, str]:
     """Return the splits that all files state. Merged cross-validation folds would leak images."""
+    splits_by_file = {file: _resolve_splits(file_index, file, contents[file]) for file in contents}
     first_file = next(filter(splits_by_file.get, splits_by_file), "")
     for file, splits in splits_by_file.items():
         if splits and splits != splits_by_file[first_file]:

@@ -1,0 +1,1 @@
+"""CSV: the columns of a table, and the boxes in its rows."""

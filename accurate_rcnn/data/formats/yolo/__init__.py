@@ -1,0 +1,1 @@
+"""YOLO: the rows of its text files, their column layout, and `data.yaml`."""
