@@ -59,15 +59,16 @@ def _classify_siblings(names: set[str]) -> tuple[dict[str, str], set[str]]:
     splits_by_subject = defaultdict(set)
     for name in names:
         splits_by_subject[subjects[name]].add(splits.get(name))
-    # As in `test_set`, `test_night` beside `train`, and `cars_test` beside `cars` or `cars_val`.
+    other_count = sum(bool(subjects[name]) for name in names - splits.keys())
+    # Confirmed are `test_set`, `cars_test` beside `cars` or `cars_val`, and `test_night` beside
+    # `train`, unless several siblings are named after subjects.
     ambiguous_names = {
         name
         for name, split in splits.items()
         if subjects[name]
         and splits_by_subject[subjects[name]] == {split}
-        and splits_by_subject[()] <= {split, None}
+        and (other_count > 1 or splits_by_subject[()] <= {split, None})
     }
-    other_count = sum(bool(subjects[name]) for name in names - splits.keys())
     # As in `train_day` beside only `test_night`.
     is_partition = not other_count and len(set(splits.values())) > 1
     return {

@@ -5,8 +5,8 @@ import json
 import random
 
 import numpy as np
+import pytest
 from samples import (
-    PARAMETRIZE_FORMATS,
     YOLO_ROWS,
     build_coco,
     build_csv,
@@ -26,6 +26,14 @@ TEXT_SAMPLES = {
     "yolo": ("a.txt", YOLO_ROWS),
     "cvat": ("x.xml", build_cvat()),
     "csv": ("x.csv", build_csv()),
+    "kitti": ("a.txt", "cat 0 0 0 10 20 50 60 0 0 0 0 0 0 0\n" * 2),
+    "dota": ("a.txt", "gsd:0.1\n10 20 50 20 50 60 10 60 cat 0\n"),
+    "open_images": ("x.csv", "ImageID,LabelName,XMin,XMax,YMin,YMax\na,/m/1,0.1,0.5,0.2,0.7\n"),
+    "cvat_video": (
+        "x.xml",
+        '<annotations><meta><task><size>1</size></task></meta><track label="cat">'
+        '<box frame="0" xtl="1" ytl="2" xbr="30" ybr="40"/></track></annotations>',
+    ),
 }
 EDGE_CASE_VALUES = [
     None,
@@ -92,7 +100,7 @@ def build_corrupt_file(format_name, generator):
     ).encode()
 
 
-@PARAMETRIZE_FORMATS
+@pytest.mark.parametrize("format_name", [*TEXT_SAMPLES, "coco", "labelme", "label_studio", "via"])
 def test_corrupt_file_never_crashes_or_yields_invalid_box(image_directory, format_name):
     generator, usable_count, iteration_count = random.Random(0), 0, 400
     for _ in range(iteration_count):

@@ -30,6 +30,7 @@ def get_directories_by_split(dataset):
         ("train_station val_gardena test_strips beach", "- - - -", 2),
         ("blood_test beakers flasks", "- - -", 1),
         ("test_tubes", "-", 1),
+        ("val test_tubes beakers flasks", "val - - -", 1),
         ("test_tubes.json beakers.json", "- -", 1),
         ("test_tubes/train test_tubes/val beakers/test", "train val test", 0),
         ("train/test_tubes train/beakers val/test_tubes", "train train val", 0),

@@ -5,6 +5,7 @@ import math
 import pytest
 from samples import (
     OBJECTS,
+    YOLO_ROWS,
     assert_reads_sample,
     build_coco,
     build_labelme,
@@ -115,6 +116,9 @@ def test_unknown_field_is_reported(image_directory, name, content, expected_mess
         ("x.json", build_coco_box(bbox=[50, 40, 40, 10, 0.52]), "radians or a score"),
         ("x.csv", "file,class,x,y,w,h,angle\na.jpg,cat,1,2,30,40,9", "corner or centre"),
         ("x.csv", "file,animal,x1,y1,x2,y2\na.jpg,cat,1,2,30,40", "Rename one of animal"),
+        ("x.csv", "file,class,x1,y1,x2,y2,score\na.jpg,cat,1,2,30,40,0.4", "Remove the scores"),
+        ("x.csv", "filename,region_shape_attributes\na.jpg,{", "in line 2 is not JSON"),
+        ("x.csv", 'id,annotation_id,lead_time,label\n1,1,3,?[{"x":1', "in line 2 is not JSON"),
     ],
 )
 def test_ambiguous_file_raises(image_directory, name, content, expected_message):
@@ -143,6 +147,13 @@ def test_ambiguous_file_raises(image_directory, name, content, expected_message)
 )
 def test_meaning_of_sixth_yolo_column(files, expected):
     assert infer_sixth_column([[(0, value) for value in values] for values in files]) == expected
+
+
+def test_percentages_after_upright_yolo_boxes_do_not_rotate_them(image_directory):
+    write(image_directory / "a.txt", YOLO_ROWS.replace("\n", " 87.5\n"))
+    write(image_directory / "classes.txt", "cat\ndog")
+    assert list_objects(read_dataset(image_directory)) == OBJECTS
+    assert "sixth column is not read" in get_only_problem(image_directory).message
 
 
 def test_data_yaml_states_sixth_column(image_directory):
@@ -193,7 +204,7 @@ def test_open_images_groups_names_and_absent_images(image_directory):
     rows += [f"{name},xclick,/m/3,1,0.1,0.5,0.25,0.75,0,0" for name in "bcd"]
     write(image_directory / "labels/detections.csv", "\n".join(rows))
     assert "/m/1, /m/2 have no name" in read_dataset(image_directory).problems[1].message
-    write(image_directory / "metadata/classes.csv", "/m/1,cat\n/m/2,dog\n/m/3,bird")
+    write(image_directory / "metadata/classes.csv", "/m/1;cat\n/m/2;dog\n/m/3;bird")
     for path in (image_directory, image_directory / "labels/detections.csv"):
         dataset = read_dataset(path)
         assert dataset.classes == ["cat", "dog"] and list_objects(dataset) == OBJECTS
@@ -205,6 +216,7 @@ def test_open_images_groups_names_and_absent_images(image_directory):
     ("header", "template"),
     [
         ("filename,name,xmin,ymin,xmax,ymax", "a.jpg,{label},{x},{y},{x2},{y2}"),
+        ("file,label,x0,y0,x1,y1", "a.jpg,{label},{x},{y},{x2},{y2}"),
         ("name,label,xmin,ymin,xmax,ymax", "a.jpg,{label},{x},{y},{x2},{y2}"),
         ("file,class,name,x1,y1,x2,y2", "a.jpg,{x},{label},{x},{y},{x2},{y2}"),
         ("file,class_id,class_name,x1,y1,x2,y2", "a.jpg,{x},{label},{x},{y},{x2},{y2}"),

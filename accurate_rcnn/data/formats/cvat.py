@@ -97,7 +97,7 @@ def _add_video_frames(
         matches = [re.fullmatch(r"frame_(\d{6,})", get_stem(path)) for path in paths]
         names = {int(match[1]): match[0] for match in matches if match and int(match[1]) in numbers}
         is_image_task = task.findtext("mode") == "annotation"
-        if is_image_task and len(paths) != len(numbers):
+        if is_image_task and len(paths) != len(numbers) and start not in names:
             raise UserError(
                 f"{source} numbers the {len(numbers):,} images of a task without naming them, "
                 f"and {len(paths):,} images are beside it. Export it as 'CVAT for images'."

@@ -60,6 +60,9 @@ def read_labels(file_index: FileIndex) -> tuple[list[Labels], list[Problem]]:
     elif masks := [path for path in file_index.masks if not _is_voc_mask(path)]:
         message = f"{len(masks):,} mask images are not read, since there are annotation files."
         reader.problems.append(Problem(ProblemType.UNREAD_FILE, masks[0], message))
+    for problem in () if all_labels else reader.problems:
+        if problem.kind == ProblemType.DETECTIONS_BESIDE_LABELS:
+            raise UserError(f"{problem.file}: {problem.message} Remove the scores to use it.")
     if all_labels and all(labels.format != "YOLO" for labels in all_labels):
         all_labels[0].stated_splits = read_stated_splits(file_index)
     return all_labels, reader.problems
@@ -210,7 +213,7 @@ class _LabelReader:
             with name_invalid_file(path, table.format):
                 self._label_studio_contents[path] = convert_table(table)
         elif table.format == "VIA":
-            self._add_listing_file("VIA", add_via_table, list(table.rows.values()), path)
+            self._add_listing_file("VIA", add_via_table, table, path)
         else:
             self._add_listing_file(table.format, add_table, table, path, self._get_file_index())
 

@@ -14,7 +14,8 @@ from ..paths import get_directory, get_stem
 from .labels import PARSE_ERRORS, Entry, Labels, parse_flag
 
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
-_NAME = rf"(?P<name>(?!{_NUMBER}(?: |$))\S+(?: \S+){{0,5}}?)"
+_WORD = rf"(?!#|{_NUMBER}(?: |$))\S+"
+_NAME = rf"(?P<name>{_WORD}(?: {_WORD})*)"
 _ROW_PATTERNS = {
     # The class, truncation, occlusion, alpha, the XYXY box, seven 3D values and perhaps a score.
     "KITTI": re.compile(
@@ -37,7 +38,8 @@ def read_kitti_and_dota(file_index: FileIndex, paths: list[str]) -> list[Labels]
     Returns:
         One `Labels` for each of the two formats that is present.
     """
-    paths_by_directory, paths_by_format = defaultdict(list), defaultdict(list)
+    paths_by_directory = defaultdict(list)
+    paths_by_format = defaultdict[str | None, list[str]](list)
     for path in paths:
         paths_by_directory[get_directory(path)].append(path)
     for directory_paths in paths_by_directory.values():

@@ -1,6 +1,5 @@
 """The VGG Image Annotator 1 and 2: annotations as JSON or CSV, or a project."""
 
-import json
 import re
 from collections import defaultdict
 from typing import Any
@@ -12,6 +11,7 @@ from ..masks import parse_numbers
 from ..problem_types import ProblemType
 from .geometry import Shape, build_ellipse, build_polygon
 from .labels import CLASS_WORDS, DEFAULT_CLASS, Labels
+from .table.columns import Table
 
 # These attributes have the class in some projects, and describe one object in others.
 _WEAK_CLASS_WORDS = "name", "object", "type"
@@ -32,18 +32,18 @@ def _list_values(container: Any) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
 
 
-def add_via_table(labels: Labels, rows: list[dict[str, str]], source: str) -> None:
+def add_via_table(labels: Labels, table: Table, source: str) -> None:
     """Add VIA's CSV export to `labels`.
 
     Args:
         labels: modified in place.
-        rows: the cells of each row by normalised title. An image without regions has one row.
+        table: a row for each region. An image without regions has one row.
         source: the file's relative path.
     """
-    regions_by_name = defaultdict(list)
-    for row in rows:
-        shape = json.loads(row["regionshapeattributes"] or "{}")
-        attributes = json.loads(row.get("regionattributes") or "{}")
+    regions_by_name = defaultdict[str, list[Any]](list)
+    for line_number, row in table.rows.items():
+        shape = table.parse_json_cell(line_number, "regionshapeattributes")
+        attributes = table.parse_json_cell(line_number, "regionattributes")
         region = {"shape_attributes": shape, "region_attributes": attributes}
         regions_by_name[row["filename"]] += [region] if shape else []
     images = [{"filename": name, "regions": regions} for name, regions in regions_by_name.items()]

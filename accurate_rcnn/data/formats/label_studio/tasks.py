@@ -1,6 +1,5 @@
 """Label Studio's exports: JSON, JSON-MIN, CSV, and the files of a target storage."""
 
-import json
 import re
 from collections import defaultdict
 from typing import Any
@@ -37,12 +36,15 @@ def convert_table(table: Table) -> list[Task]:
     Returns:
         One record per row.
     """
-    records = [{table.titles[key]: row[key] for key in row} for row in table.rows.values()]
-    for record, row in zip(records, table.rows.values()):
-        for title, text in record.items():
-            if text.startswith(("[{", '["')):
-                record[title] = json.loads(text)
-        record |= {"id": row["id"], "annotation_id": row.get("annotationid", "")}
+    records = []
+    for line_number, row in table.rows.items():
+        record = {
+            table.titles[key]: table.parse_json_cell(line_number, key)
+            if re.search(r'^\["|"(x|original_width)":', text)
+            else text
+            for key, text in row.items()
+        }
+        records.append(record | {"id": row.get("id"), "annotation_id": row.get("annotationid")})
     return records
 
 
@@ -87,7 +89,7 @@ def _split_record(record: dict[str, Any]) -> tuple[Task, list[Any]]:
 
 def _convert_regions(record: Any) -> list[dict[str, Any]]:
     """Return the results of a JSON-MIN record, which has no region ids and no result types."""
-    results, ids = [], {}
+    results, ids = list[dict[str, Any]](), dict[tuple[str, bool], int]()
     fields = record.items() if isinstance(record, dict) else ()
     for field, values in fields:
         for value in values if isinstance(values, list) else ():

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import json
 import re
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....errors import UserError
 from ...paths import IMAGE_SUFFIXES, get_suffix
@@ -34,12 +35,13 @@ _FIELD_PATTERNS = {
     "split": ["split|set|subset"],
 }
 CORNERS = "xmin", "ymin", "xmax", "ymax"
-# Each way to state a box, in order of priority.
+# Each way to state a box, in order of priority. The title x1 is the field xmin, and x2 is xmax.
 _BOX_LAYOUTS = [
     (*CORNERS, "x3", "y3", "x4", "y4"),
     ("x0", "y0", *CORNERS, "x3", "y3"),
     CORNERS,
     *((x, y, "w", "h") for x, y in [("cx", "cy"), ("xmin", "ymin"), ("x", "y")]),
+    ("x0", "y0", "xmin", "ymin"),
 ]
 _MAX_TITLE_LINES = 10
 
@@ -48,6 +50,13 @@ class Table(NamedTuple):
     format: str  # "CSV", "Open Images", "VIA" or "Label Studio"
     titles: dict[str, str]  # as written, by normalised title
     rows: dict[int, dict[str, str]]  # by line number: the cells by normalised title
+
+    def parse_json_cell(self, line_number: int, key: str) -> Any:
+        """Return the JSON value in the column `key` of a row, or {} if the cell is empty."""
+        try:
+            return json.loads(self.rows[line_number].get(key) or "{}")
+        except ValueError:
+            raise ValueError(f"`{self.titles[key]}` in line {line_number} is not JSON") from None
 
 
 def parse_table(text: str, source: str) -> Table | None:

@@ -34,7 +34,9 @@ def add_table(labels: Labels, table: Table, source: str, file_index: FileIndex) 
     """
     columns, box_fields = find_columns(list(table.titles))
     key_by_field = {field: keys[0] for field, keys in columns.items()}
-    if any(score != 1 for score in _list_numbers(table, key_by_field.get("score"))):
+    # Open Images gives each label a confidence of 1.
+    scores = _list_numbers(table, key_by_field.get("score"))
+    if scores.count(1) < len(scores) / 2:
         message = "Its rows have scores, so it is a detector's output and is not read."
         labels.report(ProblemType.DETECTIONS_BESIDE_LABELS, source, message)
         return
@@ -82,7 +84,7 @@ def _parse_cell(text: str | None) -> float:
 def _list_numbers(table: Table, key: str | None) -> list[float]:
     """Return the numbers in the column `key`, without its empty and invalid cells."""
     numbers = []
-    for text in filter(None, {row.get(key or "") for row in table.rows.values()}):
+    for text in filter(None, (row.get(key or "") for row in table.rows.values())):
         with suppress(ValueError):
             numbers.append(_parse_cell(text))
     return numbers
@@ -154,12 +156,13 @@ def _select_open_images(
     labels: Labels, table: Table, source: str, file_index: FileIndex
 ) -> tuple[dict[int, dict[str, str]], dict[str, str]]:
     """Return the rows whose image is present, and the class names by id."""
-    names = {}
+    names: dict[str, str] = {}
     for path in file_index.list_files(".csv"):
         if re.search(r"class.?descriptions|^classes$", get_stem(path).lower()):
-            lines = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).splitlines()
+            text = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES)
+            reader = csv.reader(text.splitlines(), delimiter=max(",;\t", key=text.count))
             with suppress(csv.Error):  # the ids without a name are reported below
-                names.update((row[0], row[1]) for row in csv.reader(lines) if len(row) > 1)
+                names.update((row[0].strip(), row[1]) for row in reader if len(row) > 1)
     # The official tables list millions of images, of which users download a part.
     ids = {row.get("imageid", "") for row in table.rows.values()}
     missing_ids = {name for name in ids if not file_index.name_index.contains_stem(f"{name}.jpg")}

@@ -35,7 +35,7 @@ def read_description(file_index: FileIndex) -> Description:
         except PARSE_ERRORS as error:
             raise UserError(f"Cannot read the class names in {path}: {error}") from None
         has_keypoints |= "kpt_shape" in content
-        sixth_column = content.get("sixth_column", sixth_column)
+        sixth_column = str(content.get("sixth_column", "")).lower() or sixth_column
         if sixth_column not in (None, "degrees", "radians", "ignore"):
             raise UserError(f"In {path}, sixth_column must be degrees, radians or ignore.")
     for path in file_index.list_files(".txt", ".names", ".labels"):

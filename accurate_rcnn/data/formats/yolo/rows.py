@@ -104,6 +104,10 @@ def _choose_sixth_column(labels: Labels, files: list[list[_Row]]) -> str | None:
     meaning = infer_sixth_column(
         [[(row[1], row[2][4]) for row in rows if len(row[2]) == 5] for rows in files]
     )
+    # Shuffled ids and percentages resemble degrees, but their boxes lack the long side first.
+    boxes = [values for rows in files for *_, values in rows if len(values) == 5]
+    if meaning == "degrees" and all(box[4] >= -1 for box in boxes):
+        meaning = meaning if sum(box[2] > box[3] for box in boxes) >= 0.9 * len(boxes) else None
     if meaning != "ignore":
         effect = f"is read as an angle in {meaning}" if meaning else "is not read"
         message = (
