@@ -17,6 +17,8 @@ Weights = dict[str, Tensor]
 # These start as the identity, so a stock checkpoint needs none of them.
 _IDENTITY_LAYERS = re.compile(r"\.fpn_deform\d|\.frm\.")
 _DERIVED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors|\.num_batches_tracked$")
+# A frozen ViT takes this buffer, or its absence, from a detector's checkpoint.
+_INPUT_TRANSFORM = ".trunk.input_transform"
 # Stock's one-stage models do not store theirs.
 _LOSS_NORMALIZER = re.compile(r"^loss_normalizer$")
 _BOTTOM_UP_PREFIXES = "backbone.bottom_up.", "backbone.net.", "backbone."
@@ -52,6 +54,9 @@ def load_weights(
         is_resnet = any(isinstance(module, ResNet) for module in model.modules())
         expected, loaded = (_match_resnet if is_resnet else _match_bottom_up)(expected, loaded)
     else:
+        state = {name: x for name, x in state.items() if not name.endswith(_INPUT_TRANSFORM)}
+        expected = {name: x for name, x in expected.items() if name in state}
+        expected |= {name: x for name, x in loaded.items() if name.endswith(_INPUT_TRANSFORM)}
         expected, loaded = _match_heads(checkpoint, expected, loaded, warm_start)
         if warm_start:
             loaded |= transfer_classes(checkpoint, expected, class_names)

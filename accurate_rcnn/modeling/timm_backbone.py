@@ -161,9 +161,12 @@ def uses_timm_weights(cfg: CfgNode) -> bool:
 
 def get_timm_preprocessing(cfg: CfgNode) -> dict[str, Any]:
     """Return the config values that timm's weights were trained with, if `cfg` uses them."""
-    if not uses_timm_weights(cfg):
-        return {}
-    settings = _get_pretrained_settings(cfg.MODEL.TIMM.NAME)
+    return get_pretrained_preprocessing(cfg.MODEL.TIMM.NAME) if uses_timm_weights(cfg) else {}
+
+
+def get_pretrained_preprocessing(name: str) -> dict[str, Any]:
+    """Return the preprocessing of timm's weights `name`, by config key."""
+    settings = _get_pretrained_settings(name)
     return {
         "MODEL.PIXEL_MEAN": [round(255.0 * value, 4) for value in settings.mean],
         "MODEL.PIXEL_STD": [round(255.0 * value, 4) for value in settings.std],

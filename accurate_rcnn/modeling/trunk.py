@@ -16,7 +16,13 @@ from ..errors import UserError
 from ..structures import round_up
 from .feature_cache import FeatureCache
 from .fpn import DeformableFPN, build_deformable_fpn
-from .timm_backbone import PATCH_SIZE, compute_token_maps, create_transformer, is_transformer
+from .timm_backbone import (
+    PATCH_SIZE,
+    compute_token_maps,
+    create_transformer,
+    get_pretrained_preprocessing,
+    is_transformer,
+)
 
 TRUNK_BACKBONE_NAME = "build_resnet_trunk_fpn_backbone"
 # The feature that holds the last block's tokens.
@@ -30,13 +36,25 @@ class FrozenTrunk(nn.Module):
 
     Args:
         is_cached: cache the outputs from the first training step on a CPU, validation's too.
+        input_transform: Tensor[3, 4], the affine map from the detector's normalised pixels to the
+            ViT's, or None if they are equal. Loading the ViT's weights also replaces this.
     """
 
-    def __init__(self, model: Any, is_cached: bool) -> None:
+    input_transform: Tensor | None
+
+    def __init__(self, model: Any, is_cached: bool, input_transform: Tensor | None = None) -> None:
         super().__init__()
         self.model, self.is_cached = model.requires_grad_(False), is_cached
         self.cache: FeatureCache | None = None
-        self.register_load_state_dict_post_hook(_drop_cache)
+        self.register_buffer("input_transform", input_transform)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # The heads depend on the transform that they were trained with. Up to 0.4.0 there was none.
+        if any(name.startswith(f"{prefix}model.") for name in state):
+            transform, device = state.get(f"{prefix}input_transform"), self.model.pos_embed.device
+            self.input_transform = None if transform is None else transform.to(device, copy=True)
+            self.cache = None
+        super()._load_from_state_dict(state, prefix, *args)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
@@ -56,12 +74,21 @@ class FrozenTrunk(nn.Module):
         return tokens.permute(0, 3, 1, 2)
 
     def _compute_tokens(self, x: Tensor) -> Tensor:
+        if (transform := self.input_transform) is not None:
+            x = F.conv2d(x, transform[:, :3, None, None], transform[:, 3])
         maps = compute_token_maps(self.model, x)
         return torch.cat([level.permute(0, 2, 3, 1) for level in maps], 3)
 
 
-def _drop_cache(trunk: FrozenTrunk, _incompatible_keys: Any) -> None:
-    trunk.cache = None
+def _compute_input_transform(cfg: CfgNode) -> Tensor | None:
+    """Return `FrozenTrunk`'s `input_transform`, from the preprocessing in `cfg` to timm's."""
+    expected = get_pretrained_preprocessing(cfg.MODEL.TIMM.NAME)
+    vit_mean, vit_std = (torch.tensor(expected[f"MODEL.PIXEL_{x}"]) for x in ("MEAN", "STD"))
+    mean, std = (torch.tensor(cfg.MODEL[f"PIXEL_{x}"]).float().expand(3) for x in ("MEAN", "STD"))
+    to_pixels = torch.column_stack([std.diag(), mean])
+    to_rgb = to_pixels.flip(0) if cfg.INPUT.FORMAT == "BGR" else to_pixels
+    transform = (to_rgb - F.pad(vit_mean[:, None], (3, 0))) / vit_std[:, None]
+    return None if torch.allclose(transform, torch.eye(3, 4), atol=1e-4) else transform
 
 
 def _crop_padding(image: Tensor) -> Tensor:
@@ -111,6 +138,6 @@ def build_resnet_trunk_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Def
     if not is_transformer(name):
         raise UserError(f"The trunk must be a plain ViT, and MODEL.TIMM.NAME is {name!r}.")
     model = create_transformer(name, pretrained=cfg.MODEL.TIMM.PRETRAINED)
-    trunk = FrozenTrunk(model, is_cached=repeats_images(cfg))
+    trunk = FrozenTrunk(model, repeats_images(cfg), _compute_input_transform(cfg))
     bottom_up = ResNetWithTrunk(build_resnet_backbone(cfg, input_shape), trunk)
     return build_deformable_fpn(cfg, bottom_up, passed_features=[TRUNK_FEATURE])

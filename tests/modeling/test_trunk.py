@@ -1,6 +1,9 @@
 """The frozen trunk, its cache, direct classes, jittered proposals and repeated box passes."""
 
 import copy
+import errno
+import io
+import tempfile
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from models import (
     CASCADE,
     TRUNK,
     assert_same_padded_detections,
+    make_config,
     make_examples,
     make_model,
     resample_gt_masks,
@@ -21,11 +25,19 @@ from models import (
 
 from accurate_rcnn import Detector, collate_examples
 from accurate_rcnn.backends.sampler import Sampler
+from accurate_rcnn.checkpoint import load_weights, read_checkpoint, write_checkpoint
 from accurate_rcnn.engine.recipe import get_default_config_name
 from accurate_rcnn.errors import UserError
 from accurate_rcnn.modeling.build import build_model
 from accurate_rcnn.modeling.direct_classifier import combine_scores
 from accurate_rcnn.ops.jitter import sample_jittered_boxes
+
+CAFFE2_PREPROCESSING = {
+    "MODEL.PIXEL_MEAN": [103.53, 116.28, 123.675],
+    "MODEL.PIXEL_STD": [1.0, 1.0, 1.0],
+    "INPUT.FORMAT": "BGR",
+}
+TEST_VIT_PREPROCESSING = {"MODEL.PIXEL_MEAN": [127.5] * 3, "MODEL.PIXEL_STD": [127.5] * 3}
 
 
 def make_trunk_model(settings=None):
@@ -58,6 +70,66 @@ def test_a_full_cache_and_new_weights_give_the_right_features():
     assert torch.equal(trunk(images), before) and trunk.cache.byte_count == byte_count
     trunk.load_state_dict({name: x + 0.1 for name, x in trunk.state_dict().items()})
     assert not torch.allclose(trunk(images)[0], before[0])
+
+
+@pytest.mark.parametrize("failure", ["create", "write"])
+def test_a_failed_cache_gives_the_same_features(monkeypatch, caplog, failure):
+    def open_file(*_args, **_options):
+        if failure == "create":
+            raise OSError(errno.EROFS, "Read-only file system")
+        return FullFile()
+
+    class FullFile(io.BytesIO):
+        def write(self, content):
+            if self.tell():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(content)
+
+    trunk, images = make_trunk_model().backbone.bottom_up.trunk, torch.randn(3, 3, 32, 32)
+    expected, trunk.cache = trunk(images), None
+    assert "cache" not in caplog.text
+    monkeypatch.setattr(tempfile, "TemporaryFile", open_file)
+    assert torch.equal(trunk(images), expected) and torch.equal(trunk(images), expected)
+    assert caplog.text.count("continues without it") == 1
+
+
+def compute_vit_input(model, image):
+    """Return what the ViT's first layer receives for an image in the model's `INPUT.FORMAT`."""
+    inputs, layer = [], model.backbone.bottom_up.trunk.model.patch_embed.proj
+    with layer.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)):
+        model.eval().detect(collate_examples([{"image": image}]))
+    return inputs[0][0]
+
+
+@pytest.mark.parametrize("settings", [{}, CAFFE2_PREPROCESSING, TEST_VIT_PREPROCESSING])
+def test_the_vit_gets_its_own_preprocessing(settings):
+    model, rgb = make_trunk_model(settings), torch.randint(256, (3, 64, 64), dtype=torch.uint8)
+    actual = compute_vit_input(model, rgb.flip(0) if model.input_format == "BGR" else rgb)
+    torch.testing.assert_close(actual, rgb / 127.5 - 1, atol=1e-5, rtol=0)
+    transform = model.backbone.bottom_up.trunk.input_transform
+    assert (transform is None) == (settings is TEST_VIT_PREPROCESSING)
+
+
+@pytest.mark.parametrize("is_from_0_4_0", [False, True])
+def test_a_checkpoint_keeps_the_vit_preprocessing_that_it_was_trained_with(tmp_path, is_from_0_4_0):
+    model, path = make_trunk_model(CAFFE2_PREPROCESSING), tmp_path / "a.pth"
+    if is_from_0_4_0:
+        model.backbone.bottom_up.trunk.input_transform = None
+    image = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
+    expected = compute_vit_input(model, image)
+    assert (expected.max() > 100) == is_from_0_4_0
+    for warm_start in (False, True):  # the second pass reads what a resumed run would save
+        write_checkpoint(path, model, make_config(TRUNK | CAFFE2_PREPROCESSING))
+        model = make_trunk_model(CAFFE2_PREPROCESSING)
+        load_weights(model, read_checkpoint(path), warm_start)
+        assert torch.equal(compute_vit_input(model, image), expected)
+
+
+def test_imagenet_weights_leave_the_vits_preprocessing(tmp_path):
+    model = make_trunk_model(CAFFE2_PREPROCESSING)
+    torch.save(model.backbone.bottom_up.resnet.state_dict(), tmp_path / "resnet.pth")
+    load_weights(model, read_checkpoint(tmp_path / "resnet.pth"), warm_start=True)
+    assert compute_vit_input(model, torch.full((3, 64, 64), 255)).max() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("settings", [{"INPUT.TILE_SIZE": 64}, {"INPUT.COLOR_JITTER": 0.2}])
