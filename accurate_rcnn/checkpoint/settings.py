@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode
+from torch import Tensor
 
 from ..config import (
     Layer,
@@ -111,16 +112,27 @@ def _get_preprocessing(checkpoint: Checkpoint, trained: Values) -> Values:
     if trained:
         values = trained
     elif is_caffe2(weights) or checkpoint.author == "Detectron2 Model Zoo":
-        kernels = (value for value in weights.values() if value.shape[2:] == (3, 3))
-        # The zoo's ResNeXts, with their grouped kernels, have settings of their own.
-        is_grouped = any(len(kernel) >= 32 * kernel.shape[1] for kernel in kernels)
-        values = {} if is_grouped else flatten_config(get_default_config())
+        values = flatten_config(get_default_config()) | _get_resnext_preprocessing(weights)
     elif not is_detector(weights):
         values = flatten_config(load_config("Base-AccurateRCNN-FPN"))
     else:
         keys, values = format_names(_PREPROCESSING_KEYS), {}
         logger.info(f"{checkpoint.path.name} does not say how it was trained. Check {keys}.")
     return {key: values[key] for key in _PREPROCESSING_KEYS if key in values}
+
+
+def _get_resnext_preprocessing(weights: dict[str, Tensor]) -> Values:
+    """Return what the zoo's configs change for a ResNeXt, or nothing for a ResNet."""
+    kernels = (value for value in weights.values() if value.shape[2:] == (3, 3))
+    if not any(len(kernel) >= 32 * kernel.shape[1] for kernel in kernels):
+        return {}
+    values: Values = {"MODEL.RESNETS.STRIDE_IN_1X1": False}
+    architecture = infer_architecture(weights)
+    # X-152-32x8d and X-101-64x4d have the standard deviation folded into the stem's weights.
+    depth, group_count = (architecture.get(f"MODEL.RESNETS.{x}") for x in ("DEPTH", "NUM_GROUPS"))
+    if depth != 152 and group_count != 64:
+        values["MODEL.PIXEL_STD"] = [57.375, 57.12, 58.395]
+    return values
 
 
 def _get_image_sizes(trained: Values, cfg: CfgNode) -> Values:

@@ -11,7 +11,7 @@ from iopath.common.file_io import get_cache_dir
 from ..errors import UserError
 from ..log import suppress_telemetry_error
 
-BEST_NAME, FINAL_NAME = "model_best.pth", "model_final.pth"
+BEST_NAME, FINAL_NAME, POINTER_NAME = "model_best.pth", "model_final.pth", "last_checkpoint"
 HUB_PREFIX = "hf://"
 COCO_NAME, COCO_CONFIG = "coco", "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x"
 _COCO_FILE = f"{COCO_CONFIG}/137849600/model_final_f10217.pkl"
@@ -26,15 +26,28 @@ def is_coco_model(source: str | os.PathLike) -> bool:
     Any other directory, such as the data set, does not.
     """
     path = Path(COCO_NAME)
-    run_paths = (path / name for name in (BEST_NAME, FINAL_NAME, "last_checkpoint"))
-    return source == COCO_NAME and not any(map(os.path.isfile, (path, *run_paths)))
+    return source == COCO_NAME and not (path.is_file() or _find_run_model(path))
+
+
+def list_periodic_checkpoints(directory: Path) -> list[Path]:
+    """Return the `model_NNNNNNN.pth` files in a run's `directory`, oldest first."""
+    paths = directory.glob("model_*.pth")
+    return sorted(path for path in paths if re.fullmatch(r"model_\d{7}", path.stem))
+
+
+def _find_run_model(directory: Path) -> Path | None:
+    """Return the best model of a run, or else the last checkpoint that exists."""
+    pointer = directory / POINTER_NAME
+    last_names = [pointer.read_text().strip()] if pointer.is_file() else []
+    paths = [directory / name for name in (BEST_NAME, *last_names, FINAL_NAME)]
+    return next(filter(Path.is_file, [*paths, *list_periodic_checkpoints(directory)[::-1]]), None)
 
 
 def resolve_weights_path(source: str | os.PathLike) -> Path:
     """Return the local file for `source`, after downloading it if necessary.
 
     Args:
-        source: a file; a run directory, for its best model or else its final one; `coco`;
+        source: a file; a run directory, for its best model or else its last checkpoint; `coco`;
             `hf://OWNER/MODEL[@REVISION][/FILE]`; `detectron2://...`; or a URL.
     """
     if is_coco_model(source):
@@ -46,7 +59,7 @@ def resolve_weights_path(source: str | os.PathLike) -> Path:
         return _download_url(name)
     path = Path(name).expanduser()
     if path.is_dir():
-        path /= BEST_NAME if (path / BEST_NAME).is_file() else FINAL_NAME
+        path = _find_run_model(path) or path / FINAL_NAME
     if not path.is_file():
         raise UserError(f"There is no checkpoint {path}.")
     return path

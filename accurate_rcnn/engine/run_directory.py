@@ -1,10 +1,9 @@
 """The files of a run, and the rules that keep them safe."""
 
-import re
 import shutil
 from pathlib import Path
 
-from ..checkpoint.sources import BEST_NAME, FINAL_NAME
+from ..checkpoint.sources import BEST_NAME, FINAL_NAME, POINTER_NAME, list_periodic_checkpoints
 from ..errors import UserError
 from ..files import atomic_write, write_json, write_text
 from ..log import logger
@@ -19,22 +18,20 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self.final = self.path / FINAL_NAME
         self.best = self.path / BEST_NAME
-        self._pointer = self.path / "last_checkpoint"
+        self._pointer = self.path / POINTER_NAME
         self._split = self.path / "split.json"
 
     def get_periodic_path(self, iteration: int) -> Path:
         return self.path / f"model_{iteration:07d}.pth"
-
-    def _list_periodic_paths(self) -> list[Path]:
-        paths = self.path.glob("model_*.pth")
-        return sorted(path for path in paths if re.fullmatch(r"model_\d{7}", path.stem))
 
     def find_last_checkpoint(self) -> Path | None:
         if self._pointer.is_file():
             return self.path / self._pointer.read_text().strip()
         # The run may have been killed between its first checkpoint and the pointer to it.
         return (
-            self.final if self.final.is_file() else max(self._list_periodic_paths(), default=None)
+            self.final
+            if self.final.is_file()
+            else max(list_periodic_checkpoints(self.path), default=None)
         )
 
     def require_last_checkpoint(self) -> Path:
@@ -53,7 +50,7 @@ class RunDirectory:
         write_text(self._pointer, checkpoint_path.name)
         if keep_count:
             earlier_paths = [
-                path for path in self._list_periodic_paths() if path != checkpoint_path
+                path for path in list_periodic_checkpoints(self.path) if path != checkpoint_path
             ]
             for path in earlier_paths[: max(len(earlier_paths) - keep_count + 1, 0)]:
                 path.unlink()

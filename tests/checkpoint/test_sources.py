@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.modeling import build_model
+from detectron2.modeling import build_backbone, build_model
 from helpers import build_tiny_config
 
 from accurate_rcnn import UserError
@@ -53,6 +53,54 @@ def test_caffe2_names_load_as_in_stock(tmp_path, name):
     )
     resnet = cfg.MODEL.RESNETS
     assert (resnet.DEPTH, resnet.WIDTH_PER_GROUP, cfg.INPUT.FORMAT) == (50, 4, "BGR")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "COCO-Detection/faster_rcnn_R_50_FPN_1x",
+        "COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x",
+        "Misc/cascade_mask_rcnn_X_152_32x8d_FPN_IN5k_gn_dconv",
+    ],
+)
+@pytest.mark.parametrize("is_detector", [False, True])
+def test_zoo_weights_get_the_preprocessing_of_their_zoo_config(tmp_path, name, is_detector):
+    def get_preprocessing(cfg):
+        model = cfg.MODEL
+        return cfg.INPUT.FORMAT, model.PIXEL_MEAN, model.PIXEL_STD, model.RESNETS.STRIDE_IN_1X1
+
+    narrow = "MODEL.RESNETS.WIDTH_PER_GROUP", 1, "MODEL.RESNETS.DEFORM_ON_PER_STAGE", [False] * 4
+    expected, path = load_config(name, [*NARROW, *narrow]), tmp_path / "zoo.pkl"
+    model = torch.nn.ModuleDict({"backbone": build_backbone(expected)})
+    if is_detector:
+        arrays = {name: value.numpy() for name, value in model.state_dict().items()}
+        path.write_bytes(pickle.dumps({"model": arrays, "__author__": "Detectron2 Model Zoo"}))
+    else:
+        write_msra_file(path, model)
+    layers = build_weights_layers(read_checkpoint(path), warm_start=True)
+    actual = resolve_config(load_config("finetune/accurate_rcnn_R_50_FPN"), layers)
+    assert get_preprocessing(actual) == get_preprocessing(expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "last_name", "expected"),
+    [
+        (["0000004", "0000009"], "0000004", "0000004"),
+        (["0000004", "0000009", "final_5_steps"], None, "0000009"),
+        (["0000009", "final"], "0000009", "0000009"),
+        (["0000009", "final"], None, "final"),
+        (["final"], "0000009", "final"),
+        (["0000009", "best", "final"], "final", "best"),
+    ],
+)
+def test_a_run_directory_stands_for_its_best_or_last_model(tmp_path, names, last_name, expected):
+    with pytest.raises(UserError, match="no checkpoint"):
+        resolve_weights_path(tmp_path)
+    for name in names:
+        (tmp_path / f"model_{name}.pth").touch()
+    if last_name:
+        (tmp_path / "last_checkpoint").write_text(f"model_{last_name}.pth")
+    assert resolve_weights_path(tmp_path).name == f"model_{expected}.pth"
 
 
 def test_a_zoo_models_rows_have_cocos_names(tmp_path):
