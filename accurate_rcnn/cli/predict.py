@@ -1,9 +1,13 @@
 """Detect objects in images, directories, videos or a camera's frames."""
 
+import os
+import re
 from argparse import ArgumentParser, Namespace
 
 from ..errors import UserError, escape_control_characters
 from . import options
+
+_CONFIG_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)*")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="images, videos or directories, or one camera index",
+        help="images, videos or directories, or one camera index; then KEY VALUE config overrides",
     )
     parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
     parser.add_argument(
@@ -39,21 +43,29 @@ def run(args: Namespace) -> None:
 
     if args.tile and args.tile < 32:
         raise UserError("--tile is a tile's side in pixels, at least 32, or 0 for no tiling.")
-    inputs = find_inputs(args.inputs)
+    paths, overrides = _split_overrides(args.inputs)
+    inputs = find_inputs(paths)
 
     from ..engine.interrupts import handle_stop_signals, raise_interrupted
     from ..inference.predict import predict_files
     from ..log import configure_logging
     from ..output_directory import lock_directory
 
-    threshold = "recommended" if args.threshold is None else args.threshold
+    has_threshold_key = any(key.endswith(".SCORE_THRESH_TEST") for key in overrides[::2])
+    threshold = (
+        "recommended" if args.threshold is None and not has_threshold_key else args.threshold
+    )
     with (
         lock_directory(args.output),
         configure_logging(None),
         handle_stop_signals(raise_interrupted),
     ):
         detector = options.load_detector(
-            args, threshold=threshold, device=args.device, precision=args.precision
+            args,
+            threshold=threshold,
+            device=args.device,
+            precision=args.precision,
+            overrides=overrides,
         )
         if inputs[0].is_camera:
             print(f"Reading camera {inputs[0].camera_index}. Stop with Ctrl-C.", flush=True)
@@ -70,3 +82,13 @@ def run(args: Namespace) -> None:
         f"{detector.threshold:g}.{unreadable} The results are in "
         f"{escape_control_characters(str(args.output))}"
     )
+
+
+def _split_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the inputs and the KEY VALUE pairs in `words`. An existing path is never a key."""
+    from ..inference.inputs import has_input_suffix
+
+    for index, word in enumerate(words[1:], 1):
+        if _CONFIG_KEY.fullmatch(word) and not (os.path.lexists(word) or has_input_suffix(word)):
+            return words[:index], words[index:]
+    return words, []

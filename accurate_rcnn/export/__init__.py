@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from ..data.images import read_record_image
 from ..data.records import Split
@@ -48,8 +50,10 @@ def export_onnx(
         int8_split: labelled images on which to quantize the graph and to measure its loss of AP.
 
     Raises:
-        UserError: the architecture is unsupported, or the detections differ.
+        UserError: the architecture is unsupported, the detections differ, or `path` holds another
+            program's file.
     """
+    _require_replaceable(path)
     model, threshold = detector.model, detector.predictor.threshold
     if not isinstance(model, PaddedDetector) or not model.supports_padding():
         raise UserError(
@@ -75,6 +79,23 @@ def export_onnx(
     with atomic_write(path, "wb") as file:
         file.write(graph.SerializeToString())
     return ExportSummary(compared_count, comparison)
+
+
+def _require_replaceable(path: Path) -> None:
+    """Raise a UserError unless `path` is absent, empty, or has the metadata of an earlier export.
+
+    The output is one file in any directory, so it identifies itself and needs no manifest.
+    """
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(OSError, DecodeError):
+        metadata = onnx.load(path, "protobuf", load_external_data=False).metadata_props
+        if {entry.key for entry in metadata} >= {"class_names", "recommended_threshold"}:
+            return
+    raise UserError(
+        f"{path} was not written by `export`, and would be overwritten. Move it, or choose another "
+        "--output."
+    )
 
 
 def quantize_and_compare(

@@ -13,7 +13,7 @@ from ..data.file_index import walk_files
 from ..data.images import describe_unread_pages, read_first_page
 from ..data.paths import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, get_suffix
 from ..data.prefetch import map_prefetched
-from ..errors import UserError
+from ..errors import UserError, format_names
 from .camera import read_camera_frames
 from .video import VIDEO_SUFFIXES, FrameTime, read_frames
 
@@ -51,18 +51,28 @@ def build_camera_input(index: int) -> Input:
     return Input(f"camera:{index}", f"camera{index}", camera_index=index)
 
 
+def has_input_suffix(path: str) -> bool:
+    """Return whether `path` is named like an image or a video."""
+    return get_suffix(path) in _INPUT_SUFFIXES
+
+
 def find_inputs(arguments: list[str]) -> list[Input]:
     """Return the distinct files in `arguments`, with directories searched recursively.
 
     A single argument that is a number, and not an existing path, is a camera index.
+
+    Raises:
+        UserError: if an argument does not exist, or if there is no file.
     """
     if len(arguments) == 1 and arguments[0].isdecimal() and not os.path.lexists(arguments[0]):
         return [build_camera_input(int(arguments[0]))]
+    if missing_paths := [argument for argument in arguments if not os.path.exists(argument)]:
+        raise UserError(f"There is no image, video or directory {format_names(missing_paths)}.")
     paths: dict[str, str] = {}
     directories = []
     for argument in arguments:
         if os.path.isdir(argument):
-            names = [n for n in walk_files(Path(argument)) if get_suffix(n) in _INPUT_SUFFIXES]
+            names = filter(has_input_suffix, walk_files(Path(argument)))
             argument_paths = [os.path.join(argument, name) for name in names]
         else:
             argument_paths = [argument]
@@ -70,7 +80,7 @@ def find_inputs(arguments: list[str]) -> list[Input]:
             os.path.abspath(argument if os.path.isdir(argument) else os.path.dirname(argument))
         )
         paths |= {os.path.abspath(path): path for path in argument_paths}
-    if not any(map(os.path.lexists, paths)):
+    if not paths:
         raise UserError(f"There is no image or video in {', '.join(arguments)}.")
     root, named_paths = os.path.commonpath(directories), set(arguments)
     return [

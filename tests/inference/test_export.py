@@ -150,6 +150,25 @@ def test_int8_prints_the_loss_that_evaluation_finds(trained, data, tmp_path, cap
     assert scores[1]["bbox"]["AP50"] > 70
 
 
+@pytest.mark.parametrize("is_onnx", [False, True])
+def test_export_keeps_another_programs_file(trained, tmp_path, capsys, is_onnx):
+    graph = onnx.helper.make_model(onnx.helper.make_graph([], "other", [], []))
+    content, path = graph.SerializeToString() if is_onnx else b"mine", tmp_path / "a.onnx"
+    path.write_bytes(content)
+    assert "would be overwritten" in run_failing_cli(capsys, "export", trained, "--output", path)
+    assert path.read_bytes() == content
+
+
+@pytest.mark.usefixtures("reuse_graph")
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_export_replaces_an_earlier_export_or_an_empty_file(trained, exported, tmp_path, is_empty):
+    path = tmp_path / "a.onnx"
+    path.write_bytes(b"" if is_empty else exported.read_bytes())
+    previous_inode = path.stat().st_ino
+    run_cli("export", trained, "--output", path, "--threshold", 0.4)
+    assert path.stat().st_ino != previous_inode and Detector.load(path).class_names == CLASSES
+
+
 def test_a_wrong_graph_is_not_written(trained, tmp_path, capsys, reuse_graph):
     weight = next(x for x in reuse_graph.graph.initializer if x.dims[1:] == [3, 7, 7])
     swapped_channels = onnx.numpy_helper.to_array(weight)[:, ::-1]

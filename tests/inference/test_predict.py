@@ -6,11 +6,11 @@ import av
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, draw_scene, load_json, run_cli, run_failing_cli
+from helpers import CLASSES, build_tiny_config, draw_scene, load_json, run_cli, run_failing_cli
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from accurate_rcnn import Detector, UserError
+from accurate_rcnn import Detector, Trainer, UserError
 from accurate_rcnn.data.masks import Patch
 from accurate_rcnn.data.reading import read_dataset
 from accurate_rcnn.inference.objects import Detection
@@ -81,6 +81,53 @@ def test_predict_writes_the_detectors_results(trained, detector, data, tmp_path)
     draft = read_dataset(tmp_path / "in").splits["train"]
     assert [len(r["annotations"]) for r in draft] == [len(r["detections"]) for r in records[1:]]
     assert all("segmentation" in annotation for annotation in draft[0]["annotations"])
+
+
+def test_predict_applies_overrides(trained, data, tmp_path, monkeypatch):
+    def count_detections(*words):
+        run_cli("predict", trained, data / "val/0.png", *words, "--output", "out", "--no-draw")
+        return [len(record["detections"]) for record in load_json("out/predictions.json")]
+
+    monkeypatch.chdir(tmp_path)
+    assert count_detections()[0] > 1
+    assert count_detections("TEST.DETECTIONS_PER_IMAGE", 1) == [1]
+    assert count_detections("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1) == [0]
+    assert count_detections("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1, "--threshold", 0.1)[0] > 1
+    for name in ("SEED", "A.PNG"):  # existing files that are named like keys
+        shutil.copy(data / "val/0.png", name)
+    assert count_detections("SEED", "A.PNG", "TEST.DETECTIONS_PER_IMAGE", 1) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["absent.png"], "or directory absent.png"),
+        (["ABSENT.JPG", "absent"], "or directory ABSENT.JPG, absent"),
+        (["INPUT.MIN_SIZE_TST", 64], "Did you mean INPUT.MIN_SIZE_TEST"),
+        (["INPUT.MIN_SIZE_TEST"], "KEY VALUE pairs"),
+    ],
+)
+def test_a_missing_input_or_a_wrong_key_fails(trained, data, tmp_path, capsys, words, expected):
+    arguments = trained, data / "val/0.png", *words, "--output", tmp_path
+    assert expected in run_failing_cli(capsys, "predict", *arguments)
+
+
+def test_an_interrupted_run_predicts_and_evaluates(data, tmp_path):
+    class InterruptedTrainer(Trainer):
+        def after_step(self):
+            super().after_step()
+            signal.raise_signal(signal.SIGTERM)
+
+    run = tmp_path / "run"
+    with pytest.raises(SystemExit):
+        InterruptedTrainer(
+            build_tiny_config("DATASETS.TRAIN", f"{data}:train", "OUTPUT_DIR", run)
+        ).train()
+    assert Detector.load(run).checkpoint_path.name == "model_0000000.pth"
+    run_cli("predict", run, data / "val/0.png", "--output", tmp_path / "out")
+    assert load_json(tmp_path / "out/predictions.json")[0]["status"] == "ok"
+    run_cli("evaluate", run, "--data", data, "--output", tmp_path / "out")
+    assert load_json(tmp_path / "out/evaluation.json")["model"] == "model_0000000.pth"
 
 
 def test_formulas_are_escaped_in_the_csv(trained, data, tmp_path, monkeypatch):
