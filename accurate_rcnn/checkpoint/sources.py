@@ -26,7 +26,9 @@ def is_coco_model(source: str | os.PathLike) -> bool:
     Any other directory, such as the data set, does not.
     """
     path = Path(COCO_NAME)
-    return source == COCO_NAME and not (path.is_file() or _find_run_model(path))
+    return source == COCO_NAME and not (
+        path.is_file() or (path / POINTER_NAME).is_file() or _find_run_model(path)
+    )
 
 
 def list_periodic_checkpoints(directory: Path) -> list[Path]:
