@@ -122,7 +122,7 @@ def _confirm_copies(
     residuals_by_camera = defaultdict[object, dict[int, np.ndarray]](dict)
     for group in query.candidate_groups:
         mismatch_count = 0
-        for index in group[: 8 * mismatch_limit]:  # labels are compared much faster than pixels
+        for index in group[: 8 * mismatch_limit]:  # labels are compared faster than pixels
             other = training_records[index]
             if not (orientations := _align_labels(record, other)):
                 continue
