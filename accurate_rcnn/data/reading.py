@@ -11,7 +11,7 @@ from .file_index import FileIndex
 from .formats.dispatch import FORMAT_NAMES, read_label_file, read_labels
 from .formats.labels import Labels
 from .records import Dataset
-from .splits import assign_splits
+from .splits import assign_splits, assign_splits_by_field
 
 
 def read_dataset(
@@ -34,7 +34,11 @@ def read_dataset(
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a directory of labelled images.")
     file_index, labels = _read_directory(path) if path.is_dir() else _read_file(path)
-    splits = assign_splits(file_index, labels, lists) if path.is_dir() else {}
+    splits = (
+        assign_splits(file_index, labels, lists)
+        if path.is_dir()
+        else assign_splits_by_field(labels)
+    )
     return DatasetBuilder(file_index.root, labels, open_images).build(path, splits)
 
 

@@ -76,6 +76,17 @@ def assign_splits(
     return dict(sorted(splits.items(), key=lambda pair: order.get(pair[0], 3)))
 
 
+def assign_splits_by_field(labels: Labels) -> dict[str, list[Entry]]:
+    """Assign one file's entries by its split column or its subsets. {} unless it has several."""
+    split_by_field, _ = find_named_splits({entry.split_path or "" for entry in labels.entries})
+    splits = defaultdict(list)
+    for entry in labels.entries:
+        name = split_by_field[entry.split_path or ""]
+        splits[name if name in ("val", "test") else "train"].append(entry)
+    names = [name for name in ("train", "val", "test") if name in splits]
+    return {name: splits[name] for name in names} if len(names) > 1 else {}
+
+
 def _get_entry_key(entry: Entry) -> str:
     return entry.image or f"{entry.source}: {entry.names[0]}"
 

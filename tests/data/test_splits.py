@@ -119,6 +119,16 @@ def test_splits_from_data_yaml(tmp_path, description, expected):
     assert dataset.problems == []
 
 
+def test_a_file_as_data_keeps_its_split_column(tmp_path):
+    rows = ["filename,class,xmin,ymin,xmax,ymax,split"]
+    for name, split in zip("abc", ("train", "valid", "test")):
+        write_image(tmp_path / f"{name}.jpg")
+        rows.append(f"{name}.jpg,cat,1,2,30,40,{split}")
+    write(tmp_path / "boxes.csv", "\n".join(rows))
+    expected = {"train": "a", "val": "b", "test": "c"}
+    assert get_stems_by_split(read_dataset(tmp_path / "boxes.csv")) == expected
+
+
 def test_conflicting_yaml_splits_raise(tmp_path):
     write_yolo(tmp_path, "train: images/day\nval: images/dusk")
     write(tmp_path / "fold2.yaml", "names: [cat, dog]\ntrain: images/dusk\nval: images/day")
