@@ -1,6 +1,5 @@
 """Which models can run as a graph. A graph replays kernels, and none of their Python code."""
 
-from itertools import chain
 from typing import Any
 
 from detectron2.layers import FrozenBatchNorm2d
@@ -9,11 +8,10 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
 from fvcore.nn.precise_bn import get_bn_modules
-from torch import Tensor, nn
 
 from ..modeling import AccurateRCNN, DeformableFPN
 from ..modeling.fpn import can_ignore_margin
-from ..modeling.introspection import has_hooks, is_unmodified
+from ..modeling.introspection import is_unmodified
 
 _TIMM_PACKAGES = tuple(
     f"timm.{name}"
@@ -22,7 +20,6 @@ _TIMM_PACKAGES = tuple(
 _KNOWN_PACKAGES = "torch.nn.", "detectron2.", "accurate_rcnn.", *_TIMM_PACKAGES
 # Detectron2's other backbones build indices on the host.
 _KNOWN_STOCK_BACKBONE_CLASSES = FrozenBatchNorm2d, LastLevelMaxPool, ResNet
-_SCALAR_TYPES = frozenset([bool, int, float, str])
 
 
 def find_obstacle(model: Any) -> str | None:
@@ -51,20 +48,3 @@ def find_obstacle(model: Any) -> str | None:
 
 def needs_exact_shapes(model: Any) -> bool:
     return not can_ignore_margin(getattr(model, "backbone", None))
-
-
-def get_tensors(model: nn.Module) -> list[Tensor]:
-    return [tensor.detach() for tensor in chain(model.parameters(), model.buffers())]
-
-
-def compute_signature(model: nn.Module) -> list[Any]:
-    """Return what a graph has fixed: the modules, their scalar settings and tensors' addresses."""
-    signature: list[Any] = []
-    for module in model.modules():
-        state = vars(module)
-        signature += id(module), has_hooks(module), len(state), repr(state.get("loss_weight"))
-        signature += [value for value in state.values() if type(value) in _SCALAR_TYPES]
-        for tensor in chain(module._parameters.values(), module._buffers.values()):
-            if tensor is not None:
-                signature += tensor.data_ptr(), tensor.requires_grad
-    return signature

@@ -1,4 +1,4 @@
-"""Runs a function of a model as a graph for each bucket, and knows when it must not."""
+"""Captures a function of a model as one CUDA graph per input bucket, and replays it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,16 +16,22 @@ from ..modeling.verification import preserve_random_state
 from ..structures import PaddedBatch
 from .buckets import Bucket, BucketList, allocate_batch, describe_fields, load_batch
 from .cuda import CaptureContext, CapturedGraph
-from .eligibility import compute_signature, find_obstacle, get_tensors, needs_exact_shapes
+from .eligibility import find_obstacle, needs_exact_shapes
+from .signature import ModelSignature
 
-# A batch that fits none of the buckets then gets no graph. Validation has what training leaves.
+# Per model. Inference may use the part of the total that training has not used. Once the limit is
+# reached, a batch that fits no bucket runs eagerly.
 _MAX_GRAPH_COUNT, _MAX_TRAINING_GRAPH_COUNT = 16, 12
 _EXACT_GRAPH_COUNT_FACTOR = 4  # without margins, each shape needs a graph of its own
-_TRAINING_MEMORY_FACTOR = 4  # about how much more memory a pixel takes than in inference
+_TRAINING_MEMORY_FACTOR = 4  # approximate memory per pixel, relative to inference
+# A stale replay and a lazily initialised attribute each cost one attempt.
+_MAX_REPLAY_ATTEMPTS = 4
 
 
 @dataclass
 class _SharedState:
+    """The memory pool of one model, and the runners whose graphs use it."""
+
     context: CaptureContext
     runners: WeakSet["GraphRunner"] = field(default_factory=WeakSet)
 
@@ -44,15 +50,16 @@ def has_graph_backend(model: Any) -> bool:
 
 
 class GraphRunner:
-    """A subclass gives the function to capture, and how to compare two of its results."""
+    """Manages the graphs of `model`. A subclass implements `_compute` and `_compare`."""
 
     training: bool
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.graphs: dict[tuple[Bucket, Any], tuple[PaddedBatch, CapturedGraph]] = {}
-        self._signature: list[Any] | None = None
-        self._is_eligible = self._is_verified = False
+        self._signature: ModelSignature | None = None  # None while the model cannot be captured
+        self._blocker: str | None = None
+        self._is_verified = self._is_disabled = False
         self.buckets = self._create_buckets()
 
     def _create_buckets(self) -> BucketList:
@@ -65,38 +72,42 @@ class GraphRunner:
         return BucketList(max(factor * _MAX_GRAPH_COUNT - used_count, 1), is_exact)
 
     def _compute(self, batch: PaddedBatch) -> Any:
+        """The function to capture. It must not synchronise with the host."""
         raise NotImplementedError
 
     def _compare(self, actual: Any, expected: Any) -> dict[str, float]:
+        """Return the errors between two results of `_compute`, as fractions of their tolerance."""
         raise NotImplementedError
 
     def is_usable(self) -> bool:
-        """Return whether the model, as last seen, can run as a graph."""
-        if not has_graph_backend(self.model):
+        """Return whether the model can run as a graph. A replay detects later changes to it."""
+        if self._is_disabled or not has_graph_backend(self.model):
             return False
-        if not self._is_eligible:
+        if self._signature is None:
             self._update_signature()
-        return self._is_eligible
+        return self._signature is not None
 
     def _update_signature(self) -> bool:
-        """Return whether the model has changed, in which case its graphs are dropped."""
-        if (signature := compute_signature(self.model)) == self._signature:
+        """Return whether the model has changed, in which case its graphs are released."""
+        previous = self._signature
+        if previous and previous.is_current():
+            return False
+        blocker = find_obstacle(self.model)
+        if blocker and blocker != self._blocker:
+            logger.info(f"The model runs without CUDA graphs, because {blocker}.")
+        self._blocker, self._signature = blocker, None if blocker else ModelSignature(self.model)
+        if previous and self._signature and previous.constants == self._signature.constants:
             return False
         self.graphs.clear()
-        # A graph that is about to prove stale must not read freed memory.
-        self._signature, self._tensors = signature, get_tensors(self.model)
-        obstacle = find_obstacle(self.model)
-        self._is_eligible = obstacle is None
-        if self._is_eligible and self.buckets.is_exact != needs_exact_shapes(self.model):
+        if not blocker and self.buckets.is_exact != needs_exact_shapes(self.model):
             self.buckets = self._create_buckets()
-        if obstacle:
-            logger.info(f"The model runs without CUDA graphs, because {obstacle}.")
         return True
 
     def _replay(self, batch: PaddedBatch) -> Any:
         """Return `_compute(batch)`, valid until the next replay, or None if there is no graph."""
-        while self.is_usable():
-            if (bucket := self.buckets.select(Bucket.measure(batch))) is None:
+        for _ in range(_MAX_REPLAY_ATTEMPTS):
+            bucket = self.buckets.select(Bucket.measure(batch)) if self.is_usable() else None
+            if bucket is None:
                 return None
             try:
                 outputs = self._replay_bucket(batch, bucket)
@@ -104,12 +115,15 @@ class GraphRunner:
                 self.graphs.clear()
                 self.model.backend_selector.fall_back(error)
                 return None
-            # After the launch, so that the GPU does not wait for this check.
+            # The signature is checked after the launch, so that the check overlaps with the GPU.
             if outputs is not None and not self._update_signature():
                 return outputs
+        logger.info("The model runs without CUDA graphs, because each call changes its attributes.")
+        self._is_disabled = True
         return None
 
     def _replay_bucket(self, batch: PaddedBatch, bucket: Bucket) -> Any:
+        """Replay `bucket`'s graph, captured if necessary. Returns None if the model has changed."""
         if self.model not in _shared_states:
             _shared_states[self.model] = _SharedState(CaptureContext(self.model.device))
         shared, key = _shared_states[self.model], (bucket, describe_fields(batch))
@@ -118,7 +132,7 @@ class GraphRunner:
             return None
         batch = shared.context.upload(batch)
         if key not in self.graphs:
-            # Ordinary tensors, which a call outside of inference mode may overwrite too.
+            # Not inference tensors, which a later call outside inference mode could not write to.
             with torch.inference_mode(False), torch.no_grad():
                 inputs = allocate_batch(batch, bucket, not self.buckets.is_exact)
                 load_batch(inputs, batch)
@@ -128,15 +142,17 @@ class GraphRunner:
         return graph.replay()
 
     def _capture(self, shared: _SharedState, inputs: PaddedBatch) -> CapturedGraph:
+        """Capture `_compute(inputs)`. The first graph is compared with the eager result."""
         context, function = shared.context, partial(self._compute, inputs)
-        # A graph reuses a larger one's memory, but not a smaller one's. So the largest goes first,
-        # and the others are captured again.
+        # A graph can reuse the pool's blocks only if it is no larger than an earlier graph. A new
+        # largest graph releases the others, which are captured again on their next use.
         costs = [r._estimate_memory(key[0]) for r in shared.runners for key in r.graphs]
         if self._estimate_memory(Bucket.measure(inputs)) > 1.1 * max(costs, default=0):
             shared.release_graphs()
         if self._is_verified:
-            # A warm-up needs as much memory again outside of the pool, so it is the second choice.
-            if not torch.backends.cudnn.benchmark:  # which cannot time algorithms in a capture
+            # Try without a warm-up first, because a warm-up doubles the peak memory. cuDNN's
+            # benchmark mode requires one: it cannot time algorithms during a capture.
+            if not torch.backends.cudnn.benchmark:
                 with suppress(RuntimeError):
                     return context.capture(function)
             shared.release_graphs()

@@ -58,6 +58,7 @@ def test_a_backbone_that_sees_margins_gets_a_graph_for_each_shape(device, name):
         "MODEL.TIMM.PRETRAINED": False,
     }
     settings = TRUNK | {"MODEL.FPN.NORM": "GN", "MODEL.FPN.OUT_CHANNELS": 32}
+    settings["INPUT.COLOR_JITTER"] = 0.2  # disables the feature cache, which a GPU does not use
     model, reference = make_models(device, settings if name == "trunk" else timm_settings)
     graphed = GraphedLosses(model)
     for size in [(96, 96), (64, 96), (60, 90)]:
@@ -81,6 +82,38 @@ def test_detections_survive_later_replays_and_follow_the_models_settings(device)
     with model.backbone.register_forward_hook(lambda *_: None):
         assert graphed(batches[0]) is None
     assert graphed(batches[0]) is not None and not model.backend_selector.has_failed
+
+
+def test_replays_follow_changes_inside_containers_and_helper_objects(device):
+    model, reference = make_models(device)
+    graphed, batch = GraphedLosses(model), make_batch(64, 96)
+    changes = [
+        lambda rpn: rpn.post_nms_topk.update({True: 5}),
+        lambda rpn: rpn.anchor_matcher.thresholds.__setitem__(1, 0.05),
+        lambda rpn: setattr(rpn.anchor_matcher, "power", 2.0),
+        lambda rpn: setattr(rpn.box2box_transform, "weights", (2.0, 2.0, 3.0, 3.0)),
+        lambda rpn: rpn.loss_weight.update(loss_rpn_cls=3.0),
+    ]
+    previous = graphed(batch, torch.ones((), device=device)).losses
+    for change in changes:
+        for side in (model, reference):
+            change(side.proposal_generator)
+        assert_same_step(graphed, reference, batch)
+        previous, before = reference.compute_losses(batch), previous
+        assert any(not torch.isclose(previous[name], before[name]) for name in before)
+    assert graphed.graphs and not model.backend_selector.has_failed
+
+
+def test_assigning_equal_values_keeps_the_graph_and_later_changes_are_seen(device):
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    graphed, rpn = GraphedDetections(model), model.proposal_generator
+    assert graphed(batch).is_valid.sum() > 6
+    graphs = list(graphed.graphs.values())
+    rpn.post_nms_topk, rpn.nms_thresh = dict(rpn.post_nms_topk), rpn.nms_thresh + 0.0
+    graphed(batch)
+    assert [id(entry) for entry in graphed.graphs.values()] == [id(entry) for entry in graphs]
+    rpn.post_nms_topk[False] = 1
+    assert 0 < graphed(batch).is_valid.sum() <= 6
 
 
 def test_freezing_parameters_takes_effect(device):
