@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.loader import Collate, TrainingBatch, TrainingBatches, collate_training_batch
 from ..graphs import GraphedLosses
 from ..modeling import PaddedDetector
-from ..modeling.introspection import can_bypass, has_hooks
+from ..modeling.introspection import can_bypass, can_run_padded, has_hooks
 from ..modeling.precision import resolve_dtype
 from ..structures import PaddedBatch, TrainingOutputs, collate_examples
 from .step_log import StepLog, build_divergence_error
@@ -90,7 +90,7 @@ class Step(SimpleTrainer):
         model, collate = unwrap_model(self.model), None
         # A hook or an overridden `forward` expects Detectron2's list of dicts.
         is_direct = can_bypass(model, PaddedDetector) and not has_hooks(self.model)
-        if is_direct and model.supports_padding():
+        if is_direct and can_run_padded(model):
             # A graph's input has more ground-truth slots, which need not be copied to it.
             collate = partial(collate_examples, **model.get_collate_options(), min_gt_capacity=1)
             self.graphed_losses = self.graphed_losses or GraphedLosses(model)

@@ -17,6 +17,7 @@ from ..files import atomic_write
 from ..inference.detector import Detector
 from ..inference.onnx_model import OnnxModel
 from ..modeling import PaddedDetector
+from ..modeling.introspection import can_run_padded
 from .graph import Size, build_graph, set_threshold
 from .quantization import quantize_graph
 from .verification import verify_graph
@@ -51,10 +52,11 @@ def export_onnx(
         UserError: the architecture is unsupported, or the detections differ.
     """
     model, threshold = detector.model, detector.predictor.threshold
-    if not isinstance(model, PaddedDetector) or not model.supports_padding():
+    if not isinstance(model, PaddedDetector) or not can_run_padded(model):
         raise UserError(
             "Only this project's Faster, Mask and Cascade R-CNN, RetinaNet and FCOS can be "
-            "exported, without keypoints, hooks or overridden steps."
+            "exported, without keypoints or hooks. A component that overrides an inference step "
+            "must declare `supports_padding()`."
         )
     try:
         graph = build_graph(model, detector.cfg, paste_masks, size)

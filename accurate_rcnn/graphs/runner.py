@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_map_only
 from ..log import logger
 from ..modeling import AccurateRCNN
 from ..modeling.comparison import check_errors
+from ..modeling.fpn import can_ignore_margin
+from ..modeling.introspection import get_capture_blocker
 from ..modeling.verification import preserve_random_state
 from ..structures import PaddedBatch
 from .buckets import Bucket, BucketList, allocate_batch, describe_fields, load_batch
 from .cuda import CaptureContext, CapturedGraph
-from .eligibility import find_obstacle, needs_exact_shapes
 from .signature import ModelSignature
 
 # Per model. Inference may use the part of the total that training has not used. Once the limit is
@@ -63,13 +64,16 @@ class GraphRunner:
         self.buckets = self._create_buckets()
 
     def _create_buckets(self) -> BucketList:
-        shared, is_exact = _shared_states.get(self.model), needs_exact_shapes(self.model)
+        shared, is_exact = _shared_states.get(self.model), self._needs_exact_shapes()
         others = [runner for runner in shared.runners if runner is not self] if shared else []
         used_count = sum(len(runner.buckets.buckets) for runner in others)
         factor = _EXACT_GRAPH_COUNT_FACTOR if is_exact else 1
         if self.training:
             return BucketList(factor * _MAX_TRAINING_GRAPH_COUNT, is_exact)
         return BucketList(max(factor * _MAX_GRAPH_COUNT - used_count, 1), is_exact)
+
+    def _needs_exact_shapes(self) -> bool:
+        return not can_ignore_margin(getattr(self.model, "backbone", None))
 
     def _compute(self, batch: PaddedBatch) -> Any:
         """The function to capture. It must not synchronise with the host."""
@@ -92,14 +96,14 @@ class GraphRunner:
         previous = self._signature
         if previous and previous.is_current():
             return False
-        blocker = find_obstacle(self.model)
+        blocker = get_capture_blocker(self.model)
         if blocker and blocker != self._blocker:
             logger.info(f"The model runs without CUDA graphs, because {blocker}.")
         self._blocker, self._signature = blocker, None if blocker else ModelSignature(self.model)
         if previous and self._signature and previous.constants == self._signature.constants:
             return False
         self.graphs.clear()
-        if not blocker and self.buckets.is_exact != needs_exact_shapes(self.model):
+        if not blocker and self.buckets.is_exact != self._needs_exact_shapes():
             self.buckets = self._create_buckets()
         return True
 

@@ -97,6 +97,9 @@ class UpsampleDeformConv(nn.Module):
         self.offset_weight = nn.Parameter(torch.zeros(2 * TAPS, channels, 3, 3))
         self.offset_bias = nn.Parameter(torch.zeros(2 * TAPS))
 
+    def supports_capture(self) -> bool:
+        return True
+
     def forward(self, coarse: Tensor) -> Tensor:
         """Map Tensor[N, C, H, W] `coarse` to Tensor[N, C, 2H, 2W]."""
         offsets = upsample_conv(coarse, self.offset_weight, self.offset_bias)

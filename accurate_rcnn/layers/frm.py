@@ -32,6 +32,9 @@ class FeatureReassignment(nn.Module):
         for parameter in self.offset.parameters():
             nn.init.zeros_(parameter)
 
+    def supports_capture(self) -> bool:
+        return True
+
     def forward(self, reduced: Tensor) -> Tensor:
         """Tensor[R, channels, *grid] -> Tensor[R, 2, *grid]: (dy, dx) in cells of the grid."""
         branch_outputs = [F.relu(self.local(reduced)), *(path(reduced) for path in self.paths)]

@@ -14,6 +14,7 @@ from ..layers.frm import FeatureReassignment
 from .dense import PaddedDenseDetector, is_one_stage
 from .direct_classifier import DirectClassifier
 from .fast_rcnn import AccurateOutputLayers
+from .introspection import can_run_padded
 from .matcher import EIoUMatcher
 from .padded import PaddedDetector
 from .roi_heads import FRMROIHeads
@@ -79,7 +80,7 @@ def require_effective_switches(cfg: CfgNode, model: nn.Module) -> None:
         "MODEL.KEYPOINT_ON": ([False], getattr(heads, "keypoint_on", False), _HEADS),
     }
     if is_one_stage(cfg):
-        is_padded = isinstance(model, PaddedDenseDetector) and model.supports_padding()
+        is_padded = isinstance(model, PaddedDenseDetector) and can_run_padded(model)
         has_frm = has_module(DenseFeatureReassignment)
         replacements = {_HEADS: "a two-stage model", _MODEL: _DENSE_MODEL}
         requirements = {

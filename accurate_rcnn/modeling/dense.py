@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import FPN, META_ARCH_REGISTRY, build_backbone
-from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from detectron2.modeling.meta_arch.dense_detector import DenseDetector
 from fvcore.nn import sigmoid_focal_loss
@@ -27,7 +26,6 @@ from ..layers.dense_frm import ReassignedConv
 from ..ops.boxes import clip_boxes, gather_boxes
 from ..structures import GroundTruth, PaddedBatch, PaddedDetections, TrainingOutputs
 from .anchors import AnchorGrid
-from .introspection import can_bypass, inherits_methods
 from .padded import Examples, PaddedDetector
 
 # For each level. The memory of NMS on a GPU grows with the square of this.
@@ -57,14 +55,6 @@ class PaddedDenseDetector(PaddedDetector):
         frm_channels: width of the FRM in the last convolution of each tower. 0 adds none.
     """
 
-    stock_class: ClassVar[Any]
-    stock_steps: ClassVar[tuple[str, ...]] = (
-        "forward_training",
-        "label_anchors",
-        "losses",
-        "forward_inference",
-        "inference_single_image",
-    )
     initial_normalizer: ClassVar[float]
     normalizer_momentum = 0.9
     loss_normalizer: Tensor
@@ -113,13 +103,6 @@ class PaddedDenseDetector(PaddedDetector):
             "nms_power": eiou.CENTERNESS_POWER if eiou.NMS_ON else 0.0,
             "frm_channels": model.FRM.CHANNELS if model.FRM.ENABLED else 0,
         }
-
-    def supports_padding(self) -> bool:
-        return (
-            super().supports_padding()
-            and inherits_methods(self, self.stock_class, *self.stock_steps)
-            and can_bypass(self.anchor_generator, DefaultAnchorGenerator, "_grid_anchors")
-        )
 
     def _assign_anchors(self, anchors: Tensor, levels: Tensor, objects: GroundTruth) -> Targets:
         """`anchors` is Tensor[A, 4], and `levels` Tensor[A], the index of each one's level."""

@@ -6,6 +6,7 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
 from ..backends.sampler import RoIs, Sampler
+from .introspection import can_capture_children
 
 _POINTS_PER_SIDE = 4
 # With Adam, this multiplies the layer's learning rate.
@@ -16,6 +17,8 @@ _BOX_HEAD_WEIGHT = 0.5
 
 class DirectClassifier(nn.Module):
     """One linear layer, which starts at zero, on the normalised mean token under a RoI."""
+
+    supports_capture = can_capture_children
 
     def __init__(self, input_shape: ShapeSpec, class_count: int) -> None:
         super().__init__()

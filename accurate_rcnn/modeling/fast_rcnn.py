@@ -25,7 +25,7 @@ from ..ops.eiou import iou
 from ..ops.voting import vote_boxes
 from ..structures import PaddedDetections, TrainingOutputs, pad_tensors
 from .box_loss import BoxLoss
-from .introspection import inherits_methods
+from .introspection import can_capture_children
 
 # Class logits and box deltas, as in stock; with a quality head, its logits follow.
 Predictions = Sequence[Tensor]
@@ -33,6 +33,8 @@ Predictions = Sequence[Tensor]
 
 class AccurateOutputLayers(FastRCNNOutputLayers):
     """The stock predictor in fp32, with the IoU family of losses, a quality head and box voting."""
+
+    supports_capture = can_capture_children
 
     @configurable
     def __init__(
@@ -69,13 +71,7 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
             return (*stock, self.quality(x)[:, 0]) if self.quality else stock
 
     def supports_padding(self) -> bool:
-        """Return whether the padded methods compute what stock's methods would."""
-        steps = "losses", "inference", "predict_boxes", "predict_boxes_for_gt_classes"
-        uses_sigmoid = getattr(self, "use_sigmoid_ce", False)  # only on Detectron2's main branch
-        return (
-            inherits_methods(self, AccurateOutputLayers, "predict_probs", "box_reg_loss", *steps)
-            and not uses_sigmoid
-        )
+        return not getattr(self, "use_sigmoid_ce", False)  # only on Detectron2's main branch
 
     def compute_losses(
         self, predictions: Predictions, boxes: Tensor, targets: Tensor, classes: Tensor

@@ -16,10 +16,9 @@ from ..ops.eiou import area, centerness_weight, eiou
 from ..structures import GroundTruth
 from .box_loss import BoxLoss
 from .dense import Matches, PaddedDenseDetector, Targets, build_dense_backbone, read_head_options
+from .introspection import can_run_padded
 
 _PAIRS_PER_CHUNK = 2**22
-# Detectron2 0.6 and its main branch name the first step differently.
-_OWN_STEPS = "match_anchors", "_match_anchors", "compute_ctrness_targets"
 
 
 @META_ARCH_REGISTRY.register()
@@ -32,8 +31,7 @@ class AccurateFCOS(PaddedDenseDetector, FCOS):
         box_reg_loss_type: one of the IoU family.
     """
 
-    stock_class, initial_normalizer = FCOS, 300.0
-    stock_steps = *PaddedDenseDetector.stock_steps, *(x for x in _OWN_STEPS if hasattr(FCOS, x))
+    initial_normalizer = 300.0
     center_sampling_radius: float
 
     @configurable
@@ -63,6 +61,9 @@ class AccurateFCOS(PaddedDenseDetector, FCOS):
             "box_reg_loss_type": cfg.MODEL.RETINANET.BBOX_REG_LOSS_TYPE,
             "aiou_alpha": cfg.MODEL.AIOU_ALPHA,
         }
+
+    def supports_padding(self) -> bool:
+        return can_run_padded(self.anchor_generator)
 
     def _assign_anchors(self, anchors: Tensor, levels: Tensor, objects: GroundTruth) -> Targets:
         points, strides = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2] - anchors[:, 0]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..layers import UpsampleDeformConv
 from .canvas import Canvas, FeaturePyramid
 from .fused import FusedBlock, FusedConv, FusedStem, fuse_children
-from .introspection import is_unmodified
+from .introspection import can_capture_children, is_unmodified
 
 
 class DeformableFPN(FPN):
@@ -22,6 +22,8 @@ class DeformableFPN(FPN):
     Args:
         passed_features: the bottom-up network's features that are outputs too.
     """
+
+    supports_capture = can_capture_children
 
     def __init__(
         self, *args: Any, deform: bool = True, passed_features: Sequence[str] = (), **kwargs: Any

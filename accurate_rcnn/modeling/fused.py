@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from ..backends import get_backend
 from ..backends.conv import ConvShape
 from .canvas import Canvas
+from .introspection import can_capture_children
 
 
 class FusedConv(Conv2d):
@@ -23,6 +24,8 @@ class FusedConv(Conv2d):
         conv: the stock convolution, whose activation is None or a ReLU.
         relu: add a ReLU even if `conv` has none.
     """
+
+    supports_capture = can_capture_children
 
     # Set by `deploy`. The weights then have no effect.
     kernel: Callable[..., Any] | None = None
@@ -65,6 +68,8 @@ class FusedConv(Conv2d):
 
 
 class FusedStem(CNNBlockBase):
+    supports_capture = can_capture_children
+
     def __init__(self, stem: BasicStem) -> None:
         super().__init__(stem.in_channels, stem.out_channels, stem.stride)
         self.conv1 = FusedConv(stem.conv1, relu=True)
@@ -75,6 +80,8 @@ class FusedStem(CNNBlockBase):
 
 class FusedBlock(CNNBlockBase):
     """A basic or bottleneck block."""
+
+    supports_capture = can_capture_children
 
     def __init__(self, block: BasicBlock | BottleneckBlock) -> None:
         super().__init__(block.in_channels, block.out_channels, block.stride)

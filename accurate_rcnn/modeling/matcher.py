@@ -6,7 +6,7 @@ from torch import Tensor
 from ..backends import get_backend
 from ..errors import UserError
 from ..structures import pad_tensors
-from .introspection import inherits_methods
+from .introspection import can_capture_children
 
 
 class EIoUMatcher(Matcher):
@@ -15,6 +15,8 @@ class EIoUMatcher(Matcher):
     Low-quality matches are by IoU too: many anchors tie for an object that is smaller than they
     are, and it needs them all. With power 0 the labels are those of the stock `Matcher`.
     """
+
+    supports_capture = can_capture_children
 
     def __init__(
         self,
@@ -25,6 +27,9 @@ class EIoUMatcher(Matcher):
     ) -> None:
         super().__init__(list(thresholds), list(labels), allow_low_quality_matches)
         self.power = power
+
+    def supports_padding(self) -> bool:
+        return True
 
     def __call__(self, match_quality_matrix: Tensor) -> tuple[Tensor, Tensor]:
         """Stock's interface, which serves only with power 0."""
@@ -95,10 +100,3 @@ def build_anchor_matcher(cfg: CfgNode, settings: CfgNode) -> EIoUMatcher:
     positive = max([*lower, positive + eiou.MATCH_THRESH_SHIFT * eiou.MATCH_ON])
     power = eiou.CENTERNESS_POWER if eiou.MATCH_ON else 0.0
     return EIoUMatcher([*lower, positive], settings.IOU_LABELS, True, power)
-
-
-def can_match_padded(matcher: Matcher) -> bool:
-    """Return whether `EIoUMatcher.convert(matcher).label_boxes` gives `matcher`'s labels."""
-    return type(matcher) is Matcher or inherits_methods(
-        matcher, EIoUMatcher, "__call__", "match_boxes"
-    )

@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..structures import PaddedBatch, PaddedDetections, TrainingOutputs, collate_examples
 from .canvas import Canvas, FeaturePyramid
 from .fpn import can_ignore_margin
-from .introspection import inherits_methods
+from .introspection import can_run_padded, inherits_methods
 from .precision import resolve_dtype
 from .verification import verify_backend
 
@@ -57,8 +57,12 @@ class PaddedDetector(nn.Module):
         return torch.autocast(self.device.type, dtype, cache_enabled=False)
 
     def supports_padding(self) -> bool:
-        """Return whether the padded methods compute what the stock class's `forward` would."""
-        return inherits_methods(self, PaddedDetector, "preprocess_image")
+        """Declare that the padded methods compute what the stock class's `forward` would."""
+        return False
+
+    def supports_capture(self) -> bool:
+        """Declare that a CUDA graph may replay the padded methods."""
+        return False
 
     def get_collate_options(self) -> dict[str, Any]:
         """Return the arguments of `collate_examples` that suit this model."""
@@ -118,7 +122,7 @@ class PaddedDetector(nn.Module):
         self, inputs: Examples | PaddedBatch, training: bool
     ) -> Examples | PaddedBatch:
         """Return a `PaddedBatch` on the device if the model supports one, and else examples."""
-        if not self.supports_padding():
+        if not can_run_padded(self):
             return inputs.to_examples() if isinstance(inputs, PaddedBatch) else inputs
         return self._collate(inputs, training)
 

@@ -11,7 +11,7 @@ from ..backends.sampler import RoIs, Sampler, compute_grid_points
 from ..layers import FeatureReassignment
 from ..ops.eiou import area
 from .canvas import FeaturePyramid
-from .introspection import can_bypass
+from .introspection import can_capture_children, can_run_padded
 
 # From Tensor[R, 4] boxes and Tensor[R] image indices to Tensor[R, C, *output_size].
 PoolFunction = Callable[[Tensor, Tensor], Tensor]
@@ -27,6 +27,8 @@ class FRMPooler(ROIPooler):
         frm_channels: width of FRM's reduced features. With 0, this is plain RoIAlign.
     """
 
+    supports_capture = can_capture_children
+
     def __init__(
         self,
         output_size: int | tuple[int, int],
@@ -41,6 +43,9 @@ class FRMPooler(ROIPooler):
         self.frm = (
             FeatureReassignment(in_channels, frm_channels, self.grid) if frm_channels else None
         )
+
+    def supports_padding(self) -> bool:
+        return True
 
     def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
         sampler = get_backend(x[0].device).sampler_class(x)
@@ -88,7 +93,7 @@ class FRMPooler(ROIPooler):
 
 def bind_pooler(pooler: Any, pyramid: FeaturePyramid, names: Sequence[str]) -> PoolFunction:
     """Return the function that pools from the levels `names`, for boxes ordered by image."""
-    if can_bypass(pooler, FRMPooler):
+    if can_run_padded(pooler):
         return pooler.bind_features(pyramid.get_sampler(names))
     levels = pyramid.get_levels(names)
     image_indices = range(len(levels[0]))

@@ -6,10 +6,8 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import PaddedBatch, TrainingOutputs
-from .introspection import can_bypass, has_hooks
+from .introspection import can_capture_children, can_run_padded
 from .padded import Examples, PaddedDetector
-from .roi_heads import FRMROIHeads
-from .rpn import EIoURPN
 
 
 @META_ARCH_REGISTRY.register()
@@ -19,6 +17,8 @@ class AccurateRCNN(PaddedDetector, GeneralizedRCNN):
     It chains its components' padded methods, which never synchronise with the host. If a component
     is stock's or has a hook or an overridden step, it runs as a `GeneralizedRCNN` instead.
     """
+
+    supports_capture = can_capture_children
 
     @configurable
     def __init__(self, **kwargs: Any) -> None:
@@ -35,17 +35,9 @@ class AccurateRCNN(PaddedDetector, GeneralizedRCNN):
         return super().from_config(cfg) | cls.read_runtime_options(cfg)
 
     def supports_padding(self) -> bool:
-        rpn: Any = self.proposal_generator
-        heads = self.roi_heads
-        return (
-            super().supports_padding()
-            and not (self.training and self.vis_period)
-            and can_bypass(rpn, EIoURPN)
-            and rpn.supports_padding()
-            and isinstance(heads, FRMROIHeads)
-            and not has_hooks(heads)
-            and heads.supports_padding()
-        )
+        is_visualizing = self.training and self.vis_period
+        components = self.proposal_generator, self.roi_heads
+        return not is_visualizing and all(map(can_run_padded, components))
 
     def get_collate_options(self) -> dict[str, Any]:
         has_masks = getattr(self.roi_heads, "mask_on", False)

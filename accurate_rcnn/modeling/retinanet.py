@@ -12,14 +12,15 @@ from ..errors import UserError
 from ..structures import GroundTruth
 from .box_loss import BoxLoss
 from .dense import Matches, PaddedDenseDetector, Targets, build_dense_backbone, read_head_options
-from .matcher import EIoUMatcher, build_anchor_matcher, can_match_padded
+from .introspection import can_run_padded
+from .matcher import EIoUMatcher, build_anchor_matcher
 
 
 @META_ARCH_REGISTRY.register()
 class AccurateRetinaNet(PaddedDenseDetector, RetinaNet):
     """`RetinaNet` on padded tensors. With an `EIoUMatcher`, it chooses its positives by EIoU."""
 
-    stock_class, initial_normalizer = RetinaNet, 100.0
+    initial_normalizer = 100.0
 
     @configurable
     def __init__(self, *, aiou_alpha: float = 0.1, **kwargs: Any) -> None:
@@ -51,7 +52,7 @@ class AccurateRetinaNet(PaddedDenseDetector, RetinaNet):
         }
 
     def supports_padding(self) -> bool:
-        return super().supports_padding() and can_match_padded(self.anchor_matcher)
+        return can_run_padded(self.anchor_generator) and can_run_padded(self.anchor_matcher)
 
     def _assign_anchors(self, anchors: Tensor, levels: Tensor, objects: GroundTruth) -> Targets:
         arguments = objects.boxes, objects.counts, anchors.expand(len(objects.boxes), -1, -1)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.modeling import ROI_HEADS_REGISTRY, BaseMaskRCNNHead
+from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import CascadeROIHeads
 from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
 from detectron2.structures import Instances
@@ -31,10 +31,9 @@ from ..structures import (
 )
 from .canvas import FeaturePyramid
 from .direct_classifier import combine_scores, compute_direct_loss
-from .fast_rcnn import AccurateOutputLayers
-from .introspection import can_bypass, inherits_methods
+from .introspection import can_capture_children, can_run_padded
 from .mask_head import compute_mask_loss, predict_mask_logits, resample_masks
-from .matcher import EIoUMatcher, can_match_padded
+from .matcher import EIoUMatcher
 from .poolers import PoolFunction, bind_pooler
 from .roi_heads_base import BaseFRMROIHeads, BoxStage
 from .trunk import TRUNK_FEATURE
@@ -54,26 +53,15 @@ class FRMROIHeads(BaseFRMROIHeads):
     the same poolers and predictors, so its steps can be overridden as usual.
     """
 
-    def _inherits_steps(self) -> bool:
-        return inherits_methods(self, FRMROIHeads, "forward", "_forward_box")
+    supports_capture = can_capture_children
 
     def supports_padding(self) -> bool:
-        """Return whether the padded methods compute what `forward` would."""
-        steps = "label_and_sample_proposals", "_sample_proposals", "forward_with_given_boxes"
-        stages = self.get_box_stages()
-        matchers = [stage.matcher for stage in stages] + [self.eiou_matcher or stages[0].matcher]
-        supports_masks = not self.mask_on or (
-            self.mask_pooler is not None and can_bypass(self.mask_head, BaseMaskRCNNHead)
-        )
-        return (
-            self._inherits_steps()
-            and inherits_methods(self, FRMROIHeads, *steps, "_forward_mask", "_forward_keypoint")
-            and not self.keypoint_on
-            and supports_masks
-            and all(map(can_match_padded, matchers))
-            and all(isinstance(stage.predictor, AccurateOutputLayers) for stage in stages)
-            and all(stage.predictor.supports_padding() for stage in stages)
-        )
+        components: list[Any] = [self.eiou_matcher] if self.eiou_matcher else []
+        for stage in self.get_box_stages():
+            components += stage.predictor, stage.matcher
+        if self.keypoint_on or (self.mask_on and self.mask_pooler is None):
+            return False
+        return all(map(can_run_padded, components + ([self.mask_head] if self.mask_on else [])))
 
     def compute_losses(
         self, pyramid: FeaturePyramid, proposals: PaddedProposals, batch: PaddedBatch
@@ -261,13 +249,12 @@ class FRMROIHeads(BaseFRMROIHeads):
 class FRMCascadeROIHeads(FRMROIHeads, CascadeROIHeads):
     """Cascade R-CNN's heads, whose stages share one `FRMPooler`."""
 
+    supports_capture = can_capture_children
+    supports_padding = FRMROIHeads.supports_padding  # declared again, for the cascade's steps
+
     def get_box_stages(self) -> list[BoxStage]:
         stages = zip(self.box_head, self.box_predictor, self.proposal_matchers)
         return [BoxStage(*components, f"stage{index}") for index, components in enumerate(stages)]
-
-    def _inherits_steps(self) -> bool:
-        steps = "_run_stage", "_match_and_label_boxes", "_create_proposals_from_boxes"
-        return inherits_methods(self, FRMCascadeROIHeads, "forward", "_forward_box", *steps)
 
     def _predict_stage(self, levels: list[Tensor], proposals: list[Instances], index: int) -> Any:
         return self._run_stage(levels, proposals, index)

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
-from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
@@ -30,8 +29,8 @@ from .anchors import AnchorGrid
 from .box_loss import BoxLoss
 from .canvas import FeaturePyramid
 from .fused import fuse_children
-from .introspection import can_bypass, inherits_methods
-from .matcher import EIoUMatcher, build_anchor_matcher, can_match_padded
+from .introspection import can_capture_children, can_run_padded
+from .matcher import EIoUMatcher, build_anchor_matcher
 from .rpn_head import is_standard_head, predict_all_anchors, predict_sampled_anchors
 
 
@@ -41,6 +40,8 @@ class EIoURPN(RPN):
 
     If a subclass overrides one of stock's steps, or a component is replaced, `forward` is stock's.
     """
+
+    supports_capture = can_capture_children
 
     @configurable
     def __init__(self, *, nms_power: float = 1.0, aiou_alpha: float = 0.1, **kwargs: Any) -> None:
@@ -63,13 +64,7 @@ class EIoURPN(RPN):
         }
 
     def supports_padding(self) -> bool:
-        """Return whether the padded methods compute what stock's steps would."""
-        steps = "label_and_sample_anchors", "_subsample_labels", "losses", "predict_proposals"
-        return (
-            inherits_methods(self, EIoURPN, *steps)
-            and can_bypass(self.anchor_generator, DefaultAnchorGenerator, "_grid_anchors")
-            and can_match_padded(self.anchor_matcher)
-        )
+        return can_run_padded(self.anchor_generator) and can_run_padded(self.anchor_matcher)
 
     def forward(
         self,
@@ -77,7 +72,7 @@ class EIoURPN(RPN):
         features: dict[str, Tensor],
         gt_instances: list[Instances] | None = None,
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        if not self.supports_padding():
+        if not can_run_padded(self, is_in_forward=True):
             return super().forward(images, features, gt_instances)
         pyramid, losses = FeaturePyramid(features), {}
         image_sizes = torch.tensor(images.image_sizes, device=images.device)

@@ -69,6 +69,9 @@ class TimmStages(TimmBottomUp):
             self._layer_names.append([names[x] for x in _find_leaves(output, visited)])
         self.train()
 
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
+
     def get_layers(self) -> list[list[nn.Parameter]]:
         return [list(map(self.model.get_parameter, names)) for names in self._layer_names]
 
@@ -110,6 +113,9 @@ class TimmTransformer(TimmBottomUp):
             ]
         )
 
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
+
     def get_layers(self) -> list[list[nn.Parameter]]:
         model = self.model
         embedding = [*model.parameters(recurse=False), *model.patch_embed.parameters()]
@@ -121,6 +127,13 @@ class TimmTransformer(TimmBottomUp):
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         levels = compute_token_maps(self.model, x)
         return {name: resample(x) for name, resample, x in zip(_STRIDES, self.resamplers, levels)}
+
+
+def can_capture_timm_model(model: nn.Module) -> bool:
+    """Return whether `model` is a plain ViT or a ConvNeXt, which read no value on the host."""
+    families = "layers.", "models._features", "models.convnext", "models.vision_transformer"
+    prefixes = "torch.nn.", *(f"timm.{name}" for name in families)
+    return all(type(module).__module__.startswith(prefixes) for module in model.modules())
 
 
 def compute_token_maps(model: Any, x: Tensor) -> list[Tensor]:

@@ -16,7 +16,14 @@ from ..errors import UserError
 from ..structures import round_up
 from .feature_cache import FeatureCache
 from .fpn import DeformableFPN, build_deformable_fpn
-from .timm_backbone import PATCH_SIZE, compute_token_maps, create_transformer, is_transformer
+from .introspection import can_capture_children
+from .timm_backbone import (
+    PATCH_SIZE,
+    can_capture_timm_model,
+    compute_token_maps,
+    create_transformer,
+    is_transformer,
+)
 
 TRUNK_BACKBONE_NAME = "build_resnet_trunk_fpn_backbone"
 # The feature that holds the last block's tokens.
@@ -37,6 +44,9 @@ class FrozenTrunk(nn.Module):
         self.model, self.is_cached = model.requires_grad_(False), is_cached
         self.cache: FeatureCache | None = None
         self.register_load_state_dict_post_hook(_drop_cache)
+
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
@@ -76,6 +86,8 @@ def _crop_padding(image: Tensor) -> Tensor:
 
 class ResNetWithTrunk(Backbone):
     """Adds the trunk's tokens to `resnet`'s res4 and res5, or supplies these if it lacks them."""
+
+    supports_capture = can_capture_children
 
     def __init__(self, resnet: Backbone, trunk: FrozenTrunk) -> None:
         super().__init__()

@@ -116,6 +116,33 @@ def test_assigning_equal_values_keeps_the_graph_and_later_changes_are_seen(devic
     assert 0 < graphed(batch).is_valid.sum() <= 6
 
 
+class ScaledReLU(torch.nn.Module):
+    call_count = 0
+
+    def __init__(self, counts_calls):
+        super().__init__()
+        self.counts_calls = counts_calls
+
+    def supports_capture(self):
+        return True
+
+    def forward(self, x):
+        if self.counts_calls:
+            self.call_count += 1
+        return x.relu() * 0.5
+
+
+@pytest.mark.parametrize("counts_calls", [False, True])
+def test_a_declared_layer_is_captured_unless_it_changes_its_attributes(device, counts_calls):
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    model.roi_heads.box_head.fc_relu1 = ScaledReLU(counts_calls)
+    graphed = GraphedDetections(model)
+    detections = graphed(batch)
+    assert graphed.is_usable() != counts_calls and (detections is None) == counts_calls
+    if not counts_calls:
+        assert_same_padded_detections(detections, model.detect(batch))
+
+
 def test_freezing_parameters_takes_effect(device):
     model, reference = make_models(device)
     graphed = GraphedLosses(model)

@@ -9,8 +9,8 @@ from helpers import DEVICES
 from models import CASCADE, make_config, make_examples, make_model
 
 from accurate_rcnn import UserError, collate_examples
-from accurate_rcnn.graphs.eligibility import find_obstacle
-from accurate_rcnn.modeling import AccurateRCNN
+from accurate_rcnn.modeling import AccurateOutputLayers, AccurateRCNN, FRMROIHeads
+from accurate_rcnn.modeling.introspection import can_run_padded, get_capture_blocker
 
 
 def run_both_modes(model, examples):
@@ -51,7 +51,7 @@ def run_both_modes(model, examples):
 )
 def test_an_overridden_method_runs_and_gives_the_same_results(path, method):
     model, examples, calls = make_model(), make_examples((3, 2)), []
-    assert find_obstacle(model) is None
+    assert get_capture_blocker(model) is None
     expected, component = run_both_modes(model, examples), model
     for name in filter(None, path.split(".")):
         component = getattr(component, name)
@@ -63,7 +63,50 @@ def test_an_overridden_method_runs_and_gives_the_same_results(path, method):
 
     component.__class__ = type("Custom", (base,), {method: record_call})
     torch.testing.assert_close(run_both_modes(model, examples), expected, atol=1e-4, rtol=1e-4)
-    assert calls and find_obstacle(model)
+    assert calls and get_capture_blocker(model)
+
+
+class LossPredictor(AccurateOutputLayers):
+    def losses(self, predictions, proposals):
+        return super().losses(predictions, proposals) | {"loss_extra": predictions[0].mean()}
+
+
+class LossHeads(FRMROIHeads):
+    def forward(self, images, features, proposals, targets=None):
+        results, losses = super().forward(images, features, proposals, targets)
+        return results, losses | ({"loss_extra": features["p2"].mean()} if self.training else {})
+
+    def supports_padding(self):
+        return not self.training and super().supports_padding()
+
+
+@pytest.mark.parametrize(
+    ("path", "subclass"), [("roi_heads.box_predictor", LossPredictor), ("roi_heads", LossHeads)]
+)
+def test_a_head_that_only_adds_a_loss_is_padded_in_inference(path, subclass):
+    model, examples = make_model(), make_examples((3, 2))
+    _, expected = run_both_modes(model, examples)
+    model.get_submodule(path).__class__ = subclass
+    losses, scores = run_both_modes(model, examples)
+    torch.testing.assert_close(scores, expected, atol=0, rtol=0)
+    assert "loss_extra" in losses and not can_run_padded(model) and can_run_padded(model.eval())
+
+
+def test_a_declaration_covers_its_own_class_and_no_hook():
+    model = make_model().eval()
+    heads = model.roi_heads
+    heads.__class__ = LossHeads
+    assert can_run_padded(model) and "LossHeads" in get_capture_blocker(model)
+    heads.__class__ = declared = type(
+        "Declared", (LossHeads,), {"supports_capture": lambda _: True}
+    )
+    assert get_capture_blocker(model) is None
+    with heads.register_forward_hook(lambda *_: None):
+        assert not can_run_padded(model)
+    heads.__class__ = type("Undeclared", (declared,), {})
+    assert can_run_padded(model) and "Undeclared" in get_capture_blocker(model)
+    heads.__class__ = type("Overriding", (declared,), {"_forward_box": lambda *_: None})
+    assert not can_run_padded(model)
 
 
 def test_a_hook_on_any_module_runs():
@@ -81,7 +124,7 @@ def test_a_hook_on_any_module_runs():
     for name in names:
         calls = []
         with model.get_submodule(name).register_forward_hook(lambda *_, x=calls: x.append(1)):
-            assert find_obstacle(model)
+            assert get_capture_blocker(model)
             with torch.no_grad():
                 model.eval()(examples[:1])
         uncalled += [name] * (not calls)
@@ -101,7 +144,7 @@ def test_a_model_with_a_stock_component_takes_padded_batches(device, stock):
     cfg, examples = make_config({"MODEL.DEVICE": device}), make_examples((3, 2))
     cfg.merge_from_list(list(*stock.items()))
     model, batch = build_model(cfg), collate_examples(examples)
-    assert isinstance(model, AccurateRCNN) and find_obstacle(model)
+    assert isinstance(model, AccurateRCNN) and get_capture_blocker(model)
     with EventStorage():
         torch.testing.assert_close(model.compute_losses(batch), model(examples), atol=1e-4, rtol=0)
     detections, expected = model.eval().detect(batch), model.inference(examples, None, False)
