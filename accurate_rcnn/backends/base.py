@@ -15,8 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.eiou import centerness_weight, iou
-from ..ops.nms import eiou_nms
+from ..ops.geometry import get_geometry
 from .conv import ConvShape
 from .sampler import Sampler
 
@@ -88,11 +87,13 @@ class Backend:
         Returns:
             The reductions over the objects, each Tensor[N, B].
         """
+        geometry = get_geometry(boxes)
         max_iou = max_eiou = boxes.new_zeros(boxes.shape[:2])
         is_best = torch.zeros_like(max_iou, dtype=torch.bool)
         for chunk in gt_boxes[:, :, None].split(max(_PAIRS_PER_CHUNK // max_iou.numel(), 1), 1):
-            ious = iou(chunk, boxes[:, None])
-            eious = ious * centerness_weight(chunk, boxes[:, None], power) if power else ious
+            eious = ious = geometry.compute_iou(chunk, boxes[:, None])
+            if power:
+                eious = ious * geometry.compute_centerness(chunk, boxes[:, None], power)
             max_iou, max_eiou = max_iou.maximum(ious.amax(1)), max_eiou.maximum(eious.amax(1))
             is_best = is_best | ((ious == ious.amax(2, keepdim=True)) & (ious > 0)).any(1)
         return Overlaps(max_iou, max_eiou, is_best)
@@ -100,7 +101,8 @@ class Backend:
     def assign_objects(self, gt_boxes: Tensor, gt_counts: Tensor, boxes: Tensor) -> Tensor:
         """Return Tensor[N, B]: for each box, the index of the first object of highest IoU."""
         chunks = boxes.split(max(_PAIRS_PER_CHUNK // gt_boxes.shape[:2].numel(), 1), 1)
-        return torch.cat([iou(gt_boxes[:, None], c[:, :, None]).argmax(2) for c in chunks], 1)
+        compute_iou, objects = get_geometry(boxes).compute_iou, gt_boxes[:, None]
+        return torch.cat([compute_iou(objects, x[:, :, None]).argmax(2) for x in chunks], 1)
 
     def select_by_nms(
         self, boxes: Tensor, scores: Tensor, threshold: float, power: float, limit: int
@@ -153,16 +155,17 @@ def compute_region_mask(sizes: Tensor, shape: Sequence[int], stride: int = 1) ->
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-# An operator of its own, with a static output shape. Greedy NMS in torch's operators has to
-# synchronise with the host, and this is the only place where the backend does.
+# A custom operator with a static output shape. It contains this backend's only synchronisation
+# with the host, which greedy NMS in torch's operators cannot avoid.
 @torch.library.custom_op("accurate_rcnn::select_by_nms", mutates_args=())
 def _select_by_nms(
     boxes: Tensor, scores: Tensor, threshold: float, power: float, limit: int
 ) -> Tensor:
+    suppress = get_geometry(boxes).suppress
     indices = scores.new_full((len(scores), limit), -1, dtype=torch.long)
     for image, flat_scores in enumerate(scores.flatten(1)):
         candidates = (flat_scores > -math.inf).nonzero()[:, 0]
         groups, selected = candidates // scores.shape[2], boxes[image].flatten(0, 1)[candidates]
-        kept = eiou_nms(selected, flat_scores[candidates], threshold, power, groups, limit)
+        kept = suppress(selected, flat_scores[candidates], threshold, power, groups, limit)
         indices[image, : len(kept)] = candidates[kept]
     return indices

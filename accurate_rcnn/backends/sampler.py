@@ -18,8 +18,8 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
-from ..ops.boxes import is_nonempty
 from ..ops.eiou import at_least_fp32
+from ..ops.geometry import AXIS_ALIGNED, get_geometry
 
 
 class RoIs(NamedTuple):
@@ -111,12 +111,13 @@ class Sampler:
         """RoIAlign with `ratio` points along each side of a bin.
 
         Args:
-            shift: Tensor[R, 2, *grid], added to the points as in `compute_grid_points`.
+            shift: Tensor[R, 2, *grid], added to the points as in `BoxGeometry.compute_grid_points`.
 
         Returns:
             Tensor[R, C, *bins], channels-last.
         """
-        y, x = compute_grid_points(rois.boxes, (bins[0] * ratio[0], bins[1] * ratio[1]), shift)
+        grid = bins[0] * ratio[0], bins[1] * ratio[1]
+        y, x = get_geometry(rois.boxes).compute_grid_points(rois.boxes, grid, shift)
         height, width = self.get_extents(rois)[:, :, None, None].to(y.dtype).unbind(1)
         y, x = _apply_edge_rule(y, height), _apply_edge_rule(x, width)
         if ratio == (1, 1):
@@ -135,7 +136,7 @@ class Sampler:
                 level = _replicate_into_margin(level, self.extents[index])
             # Every RoI visits every level, which keeps the shapes static. On the others it is one
             # cell, which costs little. OpenVINO returns NaN for an empty box.
-            is_used = ((rois.level == index) & is_nonempty(corners))[:, None]
+            is_used = ((rois.level == index) & AXIS_ALIGNED.is_nonempty(corners))[:, None]
             boxes = torch.where(is_used, corners, unit_box)
             boxes = torch.cat([rois.image[:, None].to(boxes.dtype), boxes], 1)
             features = torchvision.ops.roi_align(level.to(boxes.dtype), boxes, bins, 1, 0, True)
@@ -147,23 +148,6 @@ def build_integers(values: Sequence[int], device: torch.device) -> Tensor:
     """`torch.tensor(values)`, without the copy from the host that a CUDA graph cannot record."""
     zero = torch.zeros((), dtype=torch.long, device=device)
     return torch.stack([zero + value for value in values])
-
-
-def compute_grid_points(
-    boxes: Tensor, grid: tuple[int, int], shift: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return the y and x of each box's grid, which broadcast to [R, *grid].
-
-    Args:
-        boxes: Tensor[R, 4]
-        shift: Tensor[R, 2, *grid], (dy, dx) in cells of the grid.
-    """
-    x1, y1, x2, y2 = boxes[:, :, None, None].unbind(1)
-    rows = torch.arange(grid[0], device=boxes.device)[:, None] + 0.5
-    columns = torch.arange(grid[1], device=boxes.device) + 0.5
-    if shift is not None:
-        rows, columns = rows + shift[:, 0], columns + shift[:, 1]
-    return y1 + rows * ((y2 - y1) / grid[0]), x1 + columns * ((x2 - x1) / grid[1])
 
 
 def _find_neighbours(coordinate: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:

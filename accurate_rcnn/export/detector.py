@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..backends import use_backend
 from ..backends.onnx import FixedShapeOnnxBackend, OnnxBackend, call_function
-from ..ops.boxes import clip_boxes, is_nonempty
+from ..ops.geometry import get_geometry
 from ..ops.pasting import paste_masks
 from ..ops.resize import resize_like_pillow
 from ..structures import PaddedBatch, PaddedDetections, round_up
@@ -110,9 +110,9 @@ class WholeDetector(nn.Module):
     def _postprocess(
         self, detections: PaddedDetections, size: Tensor, resized: Tensor, shape: torch.Size
     ) -> list[Tensor]:
-        scale = (size.float() / resized.float()).flip(0).repeat(2)
-        boxes = clip_boxes(detections.boxes * scale, size[None])[0]
-        is_valid = detections.is_valid[0] & is_nonempty(boxes)
+        geometry, factors = get_geometry(detections.boxes), (size.float() / resized.float()).flip(0)
+        boxes = geometry.clip(geometry.scale(detections.boxes, factors), size[None])[0]
+        is_valid = detections.is_valid[0] & geometry.is_nonempty(boxes)
         if self.fixed_size:
             scores, rows = torch.where(is_valid, detections.scores[0], 0.0).topk(len(boxes))
             boxes = torch.where(is_valid[:, None], boxes, 0.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..ops import losses
-from ..ops.boxes import encode_boxes
+from ..ops.geometry import get_geometry
 
 
 class BoxLoss:
@@ -38,14 +38,13 @@ class BoxLoss:
             deltas, sources, targets: Tensor[B, 4]. `deltas` should move `sources` onto `targets`.
             is_positive: Tensor[B]. The other rows may have any values.
         """
-        mask = is_positive[:, None]
+        geometry, mask = get_geometry(sources), is_positive[:, None]
         # A box without area would make the gradient NaN, even under a weight of 0.
         unit_box = torch.arange(4, device=deltas.device) // 2
         sources, targets = (torch.where(mask, boxes, unit_box) for boxes in (sources, targets))
         deltas = torch.where(mask, deltas.float(), 0.0)
         if self.box_function is None:
-            expected = encode_boxes(sources, targets, self.transform.weights)
+            expected = geometry.encode(sources, targets, self.transform)
             return smooth_l1_loss(deltas, expected, self.beta, reduction="sum")
-        return self.box_function(
-            self.transform.apply_deltas(deltas, sources), targets, reduction="sum"
-        )
+        boxes = geometry.decode(deltas, sources, self.transform)
+        return self.box_function(boxes, targets, reduction="sum")

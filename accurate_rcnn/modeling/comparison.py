@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
-from ..ops.eiou import iou
+from ..ops.geometry import get_geometry
 from ..structures import PaddedDetections
 
 _LOSS_TOLERANCE = 0.05
@@ -80,7 +80,7 @@ def _find_matched(first: PaddedDetections, second: PaddedDetections, image: int)
     ratio = (first.scores[own][:, None] + 1e-6) / (second.scores[other] + 1e-6)
     is_as_likely = (ratio < _SCORE_RATIO_TOLERANCE) & (1 / ratio < _SCORE_RATIO_TOLERANCE)
     is_same = is_as_likely & (first.classes[own][:, None] == second.classes[other])
-    is_same &= (iou(boxes, other_boxes) > 0.4) | (distance < 2)
+    is_same &= (get_geometry(boxes).compute_iou(boxes, other_boxes) > 0.4) | (distance < 2)
     is_matched = is_same.any(1) | is_as_likely[:, -1:].any(1)
     if first.masks is not None and second.masks is not None:
         rows, columns = (is_same & (distance < 1)).nonzero().unbind(1)

@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from ..backends import get_backend
 from ..errors import UserError, format_names
 from ..layers.dense_frm import ReassignedConv
-from ..ops.boxes import clip_boxes, gather_boxes
+from ..ops.boxes import gather_boxes
+from ..ops.geometry import AXIS_ALIGNED
 from ..structures import GroundTruth, PaddedBatch, PaddedDetections, TrainingOutputs
 from .anchors import AnchorGrid
 from .padded import Examples, PaddedDetector
@@ -55,6 +56,7 @@ class PaddedDenseDetector(PaddedDetector):
         frm_channels: width of the FRM in the last convolution of each tower. 0 adds none.
     """
 
+    geometry = AXIS_ALIGNED
     initial_normalizer: ClassVar[float]
     normalizer_momentum = 0.9
     loss_normalizer: Tensor
@@ -182,10 +184,9 @@ class PaddedDenseDetector(PaddedDetector):
         anchor_indices = indices // class_count + grid.starts[:, None]
         anchor_indices = torch.where(scores >= 0, anchor_indices, 0).flatten(1)
         scores, classes = scores.flatten(1), (indices % class_count).flatten(1)
-        boxes = self.box2box_transform.apply_deltas(
-            gather_boxes(torch.cat(predictions[1], 1), anchor_indices).flatten(0, 1),
-            grid.compute_boxes(grid.locate(anchor_indices)).flatten(0, 1),
-        ).reshape(scores.shape[0], -1, 4)
+        deltas = gather_boxes(torch.cat(predictions[1], 1), anchor_indices)
+        anchors = grid.compute_boxes(grid.locate(anchor_indices))
+        boxes = self.geometry.decode(deltas, anchors, self.box2box_transform)
         is_candidate = (scores > self.test_score_thresh) & boxes.sum(2).isfinite()
         boxes = torch.where(is_candidate[..., None], boxes, 0.0)
         kept, is_valid = get_backend(boxes.device).select_by_nms(
@@ -196,7 +197,7 @@ class PaddedDenseDetector(PaddedDetector):
             self.max_detections_per_image,
         )
         return PaddedDetections(
-            clip_boxes(gather_boxes(boxes, kept), image_sizes) * is_valid[..., None],
+            self.geometry.clip(gather_boxes(boxes, kept), image_sizes) * is_valid[..., None],
             torch.where(is_valid, scores.gather(1, kept), 0.0),
             classes.gather(1, kept),
             is_valid,

@@ -20,8 +20,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ..backends import get_backend
-from ..ops.boxes import clip_boxes, gather_boxes
-from ..ops.eiou import iou
+from ..ops.boxes import gather_boxes
+from ..ops.geometry import AXIS_ALIGNED
 from ..ops.voting import vote_boxes
 from ..structures import PaddedDetections, TrainingOutputs, pad_tensors
 from .box_loss import BoxLoss
@@ -34,6 +34,7 @@ Predictions = Sequence[Tensor]
 class AccurateOutputLayers(FastRCNNOutputLayers):
     """The stock predictor in fp32, with the IoU family of losses, a quality head and box voting."""
 
+    geometry = AXIS_ALIGNED
     supports_capture = can_capture_children
 
     @configurable
@@ -107,7 +108,7 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         self, proposal_boxes: Tensor, gt_boxes: Tensor, pred_deltas: Tensor, gt_classes: Tensor
     ) -> Tensor:
         """Summed over the foreground and divided by the number of all RoIs, as in stock."""
-        deltas = _select_class(pred_deltas, gt_classes)
+        deltas = self._select_class(pred_deltas, gt_classes)
         loss = self.box_loss(deltas, proposal_boxes, gt_boxes, self._is_foreground(gt_classes))
         return loss / (gt_classes >= 0).sum().clamp(min=1)
 
@@ -118,12 +119,17 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         if not self.quality:
             return {}
         is_foreground = self._is_foreground(classes)
-        overlap = iou(targets, self.refine_boxes(predictions, boxes, classes))
+        overlap = self.geometry.compute_iou(targets, self.refine_boxes(predictions, boxes, classes))
         expected = torch.where(is_foreground, (2 * overlap - 1).clamp(min=0), 0.0)
         loss = F.binary_cross_entropy_with_logits(
             predictions[2], expected, is_foreground.float(), reduction="sum"
         )
         return {"loss_quality": loss / (classes >= 0).sum().clamp(min=1)}
+
+    def _select_class(self, deltas: Tensor, classes: Tensor) -> Tensor:
+        """Tensor[B, K * 4] or Tensor[B, 4] -> Tensor[B, 4]"""
+        per_class = deltas.unflatten(1, (-1, self.geometry.coordinate_count))
+        return gather_boxes(per_class, classes.clamp(0, per_class.shape[1] - 1)[:, None])[:, 0]
 
     def _is_foreground(self, classes: Tensor) -> Tensor:
         return (classes >= 0) & (classes < self.num_classes)
@@ -131,7 +137,8 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
     @torch.no_grad()
     def refine_boxes(self, predictions: Predictions, boxes: Tensor, classes: Tensor) -> Tensor:
         """Return Tensor[B, 4], the predicted box of each RoI for its class in `classes`."""
-        return self.box2box_transform.apply_deltas(_select_class(predictions[1], classes), boxes)
+        deltas = self._select_class(predictions[1], classes)
+        return self.geometry.decode(deltas, boxes, self.box2box_transform)
 
     def weight_by_quality(self, probabilities: Tensor, predictions: Predictions) -> Tensor:
         """Return the scores for Tensor[..., K + 1] `probabilities`."""
@@ -156,8 +163,10 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         roi_count, class_count = scores.shape[1], self.num_classes
         is_valid = is_valid & (boxes.sum(2) + scores.sum(2)).isfinite()
         scores = torch.where(is_valid[..., None], scores[..., :-1], -math.inf).transpose(1, 2)
-        boxes = clip_boxes(boxes.reshape(boxes.shape[0], roi_count, -1, 4), image_sizes)
-        boxes = boxes.transpose(1, 2).expand(-1, class_count, -1, -1)
+        boxes = boxes.reshape(boxes.shape[0], roi_count, -1, self.geometry.coordinate_count)
+        boxes = (
+            self.geometry.clip(boxes, image_sizes).transpose(1, 2).expand(-1, class_count, -1, -1)
+        )
         limit = self.test_topk_per_image
         kept, is_kept = get_backend(boxes.device).select_by_nms(
             boxes,
@@ -213,9 +222,3 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
     def predict_probs(self, predictions: Predictions, proposals: list[Instances]) -> Any:
         probabilities = torch.cat(super().predict_probs(predictions[:2], proposals))
         return self.weight_by_quality(probabilities, predictions).split(list(map(len, proposals)))
-
-
-def _select_class(deltas: Tensor, classes: Tensor) -> Tensor:
-    """Tensor[B, K * 4] or Tensor[B, 4] -> Tensor[B, 4]"""
-    per_class = deltas.unflatten(1, (-1, 4))
-    return gather_boxes(per_class, classes.clamp(0, per_class.shape[1] - 1)[:, None])[:, 0]

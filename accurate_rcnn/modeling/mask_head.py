@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..backends import get_backend
 from ..backends.conv import POINTWISE
-from ..backends.sampler import compute_grid_points
+from ..ops.geometry import AXIS_ALIGNED
 from ..structures import TrainingOutputs
 from .fused import FusedConv
 from .introspection import is_unmodified
@@ -52,7 +52,7 @@ def resample_masks(gt_masks: Tensor, gt_boxes: Tensor, boxes: Tensor, side: int)
     """
     origin = gt_boxes[:, :2].repeat(1, 2)
     size = (gt_boxes[:, 2:] - gt_boxes[:, :2]).clamp(min=1e-6).repeat(1, 2)
-    y, x = compute_grid_points((boxes - origin) / size * 2 - 1, (side, side))
+    y, x = AXIS_ALIGNED.compute_grid_points((boxes - origin) / size * 2 - 1, (side, side))
     grid = torch.stack(torch.broadcast_tensors(x, y), 3)
     return F.grid_sample(gt_masks[:, None].float(), grid, align_corners=False)[:, 0] >= 0.5
 

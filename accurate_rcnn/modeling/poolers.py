@@ -7,9 +7,10 @@ from detectron2.structures import Boxes
 from torch import Tensor
 
 from ..backends import get_backend
-from ..backends.sampler import RoIs, Sampler, compute_grid_points
+from ..backends.sampler import RoIs, Sampler
 from ..layers import FeatureReassignment
 from ..ops.eiou import area
+from ..ops.geometry import get_geometry
 from .canvas import FeaturePyramid
 from .introspection import can_capture_children, can_run_padded
 
@@ -69,7 +70,7 @@ class FRMPooler(ROIPooler):
         boxes, image = concatenate_boxes(box_lists)
         reduced = self._reduce_features(get_backend(boxes.device).sampler_class(x))
         shift = self._predict_shift(reduced, self._assign_levels(boxes, image))
-        rows, columns = compute_grid_points(boxes, self.grid, shift)
+        rows, columns = get_geometry(boxes).compute_grid_points(boxes, self.grid, shift)
         return torch.stack(torch.broadcast_tensors(columns, rows), -1)
 
     def _assign_levels(self, boxes: Tensor, image: Tensor) -> RoIs:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..backends import get_backend
 from ..backends.base import RowFunction, map_valid_rows
-from ..ops.boxes import clip_boxes, gather_boxes, is_nonempty
+from ..ops.boxes import gather_boxes
 from ..ops.jitter import sample_jittered_boxes
 from ..ops.labels import sample_labels
 from ..structures import (
@@ -102,10 +102,10 @@ class FRMROIHeads(BaseFRMROIHeads):
                     predictions, boxes.flatten(0, 1), classes.flatten()
                 ).view_as(boxes)
             if has_next_stage:
-                boxes = clip_boxes(boxes, batch.image_sizes)
+                boxes = self.geometry.clip(boxes, batch.image_sizes)
                 matcher = EIoUMatcher.convert(stages[index + 1].matcher)
                 labels = matcher.label_boxes(ground_truth.boxes, ground_truth.counts, boxes)
-                labels = torch.where((classes >= 0) & is_nonempty(boxes), labels, -1)
+                labels = torch.where((classes >= 0) & self.geometry.is_nonempty(boxes), labels, -1)
                 rois = self._assign_classes(boxes, labels, ground_truth)
             elif not stage.name:
                 mask_rois = rois._replace(boxes=boxes)
@@ -121,7 +121,7 @@ class FRMROIHeads(BaseFRMROIHeads):
         if self.jittered_gt_count:
             jittered = sample_jittered_boxes(*objects, self.jittered_gt_count)
             boxes = torch.cat([boxes, jittered], 1)
-            is_valid = torch.cat([is_valid, is_nonempty(jittered)], 1)
+            is_valid = torch.cat([is_valid, self.geometry.is_nonempty(jittered)], 1)
         if self.eiou_matcher is not None:
             is_valid = is_valid & (self.eiou_matcher.label_boxes(*objects, boxes) >= 0)
         if self.proposal_append_gt:
@@ -187,13 +187,14 @@ class FRMROIHeads(BaseFRMROIHeads):
         pool = bind_pooler(self.box_pooler, pyramid, self.box_in_features)
         boxes, is_valid, scores = proposals.boxes, proposals.is_valid, list[Tensor]()
         for _, stage in self._list_test_stages():
-            boxes, predictor = clip_boxes(boxes, image_sizes) if scores else boxes, stage.predictor
+            boxes, predictor = (
+                self.geometry.clip(boxes, image_sizes) if scores else boxes,
+                stage.predictor,
+            )
             predictions = self._run_box_stage(stage, pool, boxes, is_valid)
             logits, deltas = predictions[:2]
             scores.append(predictor.weight_by_quality(logits.softmax(2), predictions))
-            boxes = predictor.box2box_transform.apply_deltas(
-                deltas.flatten(0, 1), boxes.flatten(0, 1)
-            ).view_as(deltas)
+            boxes = self.geometry.decode(deltas, boxes, predictor.box2box_transform)
         mean_scores = sum(scores[1:], scores[0]) / len(scores)
         if self.direct_classifier:
             logits = self._classify_directly(pyramid, proposals.boxes, is_valid)

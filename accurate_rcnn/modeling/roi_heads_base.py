@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..backends.sampler import build_integers
 from ..errors import UserError
-from ..ops.boxes import is_nonempty
+from ..ops.geometry import AXIS_ALIGNED
 from ..ops.jitter import sample_jittered_boxes
 from ..structures import (
     pad_tensors,
@@ -46,6 +46,8 @@ class BaseFRMROIHeads(StandardROIHeads):
         jittered_gt_count, test_pass_count: `JITTERED_GT_COUNT` and `PASS_COUNT_TEST` of
             `MODEL.ROI_HEADS`.
     """
+
+    geometry = AXIS_ALIGNED
 
     @configurable
     def __init__(
@@ -125,7 +127,7 @@ class BaseFRMROIHeads(StandardROIHeads):
             objects = [target.gt_boxes.tensor for target in targets]
             counts = build_integers(list(map(len, objects)), objects[0].device)
             jittered = sample_jittered_boxes(pad_tensors(objects), counts, self.jittered_gt_count)
-            additions = [Boxes(boxes[is_nonempty(boxes)]) for boxes in jittered]
+            additions = [Boxes(boxes[self.geometry.is_nonempty(boxes)]) for boxes in jittered]
             proposals = add_ground_truth_to_proposals(additions, proposals)
         if self.eiou_matcher is not None:
             # The proposals that EIoU does not ignore have the labels that IoU gives them.

@@ -22,7 +22,8 @@ from torch import Tensor
 
 from ..backends import get_backend
 from ..backends.sampler import build_integers
-from ..ops.boxes import clip_boxes, gather_boxes, is_nonempty
+from ..ops.boxes import gather_boxes
+from ..ops.geometry import AXIS_ALIGNED
 from ..ops.labels import sample_labels
 from ..structures import PaddedProposals, TrainingOutputs, pad_tensors
 from .anchors import AnchorGrid
@@ -41,6 +42,7 @@ class EIoURPN(RPN):
     If a subclass overrides one of stock's steps, or a component is replaced, `forward` is stock's.
     """
 
+    geometry = AXIS_ALIGNED
     supports_capture = can_capture_children
 
     @configurable
@@ -145,7 +147,7 @@ class EIoURPN(RPN):
     ) -> TrainingOutputs:
         """`labels` is Tensor[N, S]. The others have one value or one box for each label."""
         image_count, labels = len(labels), labels.flatten()
-        deltas, anchors, targets = (boxes.reshape(-1, 4) for boxes in (deltas, anchors, targets))
+        deltas, anchors, targets = (boxes.flatten(0, -2) for boxes in (deltas, anchors, targets))
         is_positive = labels == 1
         sums = {
             "loss_rpn_cls": F.binary_cross_entropy_with_logits(
@@ -197,12 +199,13 @@ class EIoURPN(RPN):
         scores = scores.float()
         indices = torch.where(scores > -math.inf, indices + starts[:, None], 0).flatten(1)
 
-        selected = gather_boxes(torch.cat(deltas, 1), indices).flatten(0, 1)
-        boxes = self.box2box_transform.apply_deltas(selected, get_anchors(indices).flatten(0, 1))
-        boxes = boxes.view(-1, len(logits), limit, 4)
+        geometry, selected = self.geometry, gather_boxes(torch.cat(deltas, 1), indices)
+        boxes = geometry.decode(selected, get_anchors(indices), self.box2box_transform)
+        boxes = boxes.view(-1, len(logits), limit, geometry.coordinate_count)
         is_finite = (boxes.sum(3) + scores).isfinite()
-        boxes = clip_boxes(boxes, image_sizes)
-        scores = torch.where(is_finite & is_nonempty(boxes, self.min_box_size), scores, -math.inf)
+        boxes = geometry.clip(boxes, image_sizes)
+        is_candidate = is_finite & geometry.is_nonempty(boxes, self.min_box_size)
+        scores = torch.where(is_candidate, scores, -math.inf)
         kept, is_valid = get_backend(boxes.device).select_by_nms(
             boxes, scores, self.nms_thresh, self.nms_power, self.post_nms_topk[self.training]
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .eiou import iou
+from .geometry import get_geometry
 
 _PAIRS_PER_CHUNK = 2**20
 
@@ -28,10 +28,10 @@ def vote_boxes(
     def vote_chunk(chunk: Tensor, chunk_classes: Tensor) -> Tensor:
         voters = candidates[image, chunk_classes]
         # The weight is continuous, so that a rounding error cannot move a box by a whole vote.
-        excess = iou(chunk[:, :, None], voters) - threshold
+        excess = get_geometry(boxes).compute_iou(chunk[:, :, None], voters) - threshold
         weights = torch.where(excess > 0, excess * scores[image, chunk_classes], 0.0)[..., None]
         displacements = torch.where(weights > 0, voters - chunk[:, :, None], 0.0)
-        # A box without area has no voter, not even itself.
+        # The weights of a box without area sum to 0.
         return chunk + (weights * displacements).sum(2) / weights.sum(2).clamp(min=1e-30)
 
     chunk_size = max(_PAIRS_PER_CHUNK // int(scores.shape[2]), 1)

@@ -8,10 +8,10 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes
 
-from ..backends.sampler import compute_grid_points
 from ..data.images import read_record_image
 from ..data.mapper import Mapper
 from ..evaluation.scoring import Evaluation
+from ..ops.geometry import get_geometry
 from .images import crop_around_box
 
 _EXAMPLE_COUNT = 4
@@ -44,7 +44,8 @@ def build_sampling_examples(
             / scale
         )
         regular = torch.stack(
-            torch.broadcast_tensors(*compute_grid_points(box, pooler.grid)[::-1]), -1
+            torch.broadcast_tensors(*get_geometry(box).compute_grid_points(box, pooler.grid)[::-1]),
+            -1,
         )
         text = f"{evaluation.split.classes[detections.labels[0]]} {detections.scores[0]:.2f}"
         examples.append(
