@@ -116,14 +116,12 @@ class PaddedDetections(NamedTuple):
     @classmethod
     def from_instances(cls, results: Sequence[Instances]) -> "PaddedDetections":
         """Pad the output of `model.inference(..., do_postprocess=False)`."""
-        has_masks = results[0].has("pred_masks")
-        return cls(
-            pad_tensors([result.pred_boxes.tensor for result in results]),
-            pad_tensors([result.scores for result in results]),
-            pad_tensors([result.pred_classes for result in results]),
-            pad_tensors([torch.ones_like(result.scores, dtype=torch.bool) for result in results]),
-            pad_tensors([result.pred_masks[:, 0] for result in results]) if has_masks else None,
-        )
+        scores, is_valid = pad_with_flags([result.scores for result in results])
+        boxes = pad_tensors([result.pred_boxes.tensor for result in results])
+        classes, masks = pad_tensors([result.pred_classes for result in results]), None
+        if results[0].has("pred_masks"):
+            masks = pad_tensors([result.pred_masks[:, 0] for result in results])
+        return cls(boxes, scores, classes, is_valid, masks)
 
     def to_instances(self, image_sizes: Sequence[tuple[int, int]]) -> list[Instances]:
         """Return the `Instances` of the first `len(image_sizes)` images, without pasting masks."""
@@ -213,6 +211,18 @@ def pad_tensors(tensors: Sequence[Tensor], capacity: int = 1, value: float = 0) 
     for index, tensor in enumerate(tensors):
         padded[index, : len(tensor)] = tensor
     return padded
+
+
+def pad_with_flags(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return `pad_tensors(tensors)`, and bool Tensor[N, rows], which is False in the padding."""
+    flags = [tensor.new_ones(len(tensor), dtype=torch.bool) for tensor in tensors]
+    return pad_tensors(tensors), pad_tensors(flags)
+
+
+def pad_gt_boxes(targets: Sequence[Instances]) -> tuple[Tensor, Tensor]:
+    """Return the `gt_boxes` of `targets` as Tensor[N, M, 4], and their counts, Tensor[N]."""
+    boxes, is_valid = pad_with_flags([target.gt_boxes.tensor for target in targets])
+    return boxes, is_valid.sum(1)
 
 
 def round_up(value: Any, multiple: int) -> Any:

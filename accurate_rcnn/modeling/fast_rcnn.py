@@ -8,30 +8,25 @@ Glossary:
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import FastRCNNOutputLayers
-from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ..backends import get_backend
 from ..ops.boxes import gather_boxes
 from ..ops.geometry import AXIS_ALIGNED
 from ..ops.voting import vote_boxes
-from ..structures import PaddedDetections, TrainingOutputs, pad_tensors
+from ..structures import PaddedDetections, TrainingOutputs
+from .adapters.fast_rcnn import OutputLayersAdapter, Predictions
 from .box_loss import BoxLoss
 from .introspection import can_capture_children
 
-# Class logits and box deltas, as in stock; with a quality head, its logits follow.
-Predictions = Sequence[Tensor]
 
-
-class AccurateOutputLayers(FastRCNNOutputLayers):
+class AccurateOutputLayers(OutputLayersAdapter):
     """The stock predictor in fp32, with the IoU family of losses, a quality head and box voting."""
 
     geometry = AXIS_ALIGNED
@@ -183,42 +178,3 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
             kept_boxes = vote_boxes(kept_boxes, classes, boxes, voter_scores, self.vote_threshold)
         kept_boxes = torch.where(is_kept[..., None], kept_boxes, 0.0)
         return PaddedDetections(kept_boxes, kept_scores, classes, is_kept), rois
-
-    # Stock's methods, on lists of `Instances`.
-
-    def losses(self, predictions: Predictions, proposals: list[Instances]) -> dict[str, Tensor]:
-        classes = torch.cat([rois.gt_classes for rois in proposals])
-        boxes = Boxes.cat([rois.proposal_boxes for rois in proposals])
-        # An image without objects has no `gt_boxes`, and no foreground.
-        targets = Boxes.cat([r.get_fields().get("gt_boxes", r.proposal_boxes) for r in proposals])
-        quality = self._compute_quality_loss(predictions, boxes.tensor, targets.tensor, classes)
-        return super().losses(predictions[:2], proposals) | quality
-
-    def inference(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        boxes = self.predict_boxes(predictions, proposals)
-        return self.select_instances(boxes, self.predict_probs(predictions, proposals), proposals)
-
-    def select_instances(
-        self, boxes: Sequence[Tensor], scores: Sequence[Tensor], proposals: list[Instances]
-    ) -> tuple[list[Instances], list[Tensor]]:
-        """`select_detections` for each image's `boxes` and `scores`."""
-        sizes = [rois.image_size for rois in proposals]
-        is_valid = pad_tensors([x.new_ones(len(x), dtype=torch.bool) for x in scores])
-        image_sizes = torch.tensor(sizes, device=is_valid.device)
-        detections, indices = self.select_detections(
-            pad_tensors(boxes), pad_tensors(scores), is_valid, image_sizes
-        )
-        results = detections.to_instances(sizes)
-        return results, [rois[: len(result)] for rois, result in zip(indices, results)]
-
-    def predict_boxes(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        return super().predict_boxes(predictions[:2], proposals)
-
-    def predict_boxes_for_gt_classes(
-        self, predictions: Predictions, proposals: list[Instances]
-    ) -> Any:
-        return super().predict_boxes_for_gt_classes(predictions[:2], proposals)
-
-    def predict_probs(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        probabilities = torch.cat(super().predict_probs(predictions[:2], proposals))
-        return self.weight_by_quality(probabilities, predictions).split(list(map(len, proposals)))

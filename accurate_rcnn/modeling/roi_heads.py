@@ -6,14 +6,13 @@ Glossary:
     K: foreground classes
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import CascadeROIHeads
 from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
-from detectron2.structures import Instances
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import Tensor
 
@@ -49,8 +48,8 @@ class LabelledRoIs(NamedTuple):
 class FRMROIHeads(BaseFRMROIHeads):
     """The standard heads with `FRMPooler`s and the IoU family of box losses.
 
-    `AccurateRCNN` calls `compute_losses` and `detect`, on padded tensors. `forward` is stock's, on
-    the same poolers and predictors, so its steps can be overridden as usual.
+    `AccurateRCNN` calls `compute_losses` and `detect`, on padded tensors. `forward` is stock's, and
+    `ROIHeadsAdapter` has its steps.
     """
 
     supports_capture = can_capture_children
@@ -78,10 +77,7 @@ class FRMROIHeads(BaseFRMROIHeads):
         ground_truth, stages = batch.get_ground_truth(), self.get_box_stages()
         pool = bind_pooler(self.box_pooler, pyramid, self.box_in_features)
         rois = mask_rois = self._sample_rois(proposals, ground_truth)
-        outputs = TrainingOutputs({}, {})
-        if self.direct_classifier:
-            logits = self._classify_directly(pyramid, rois.boxes, rois.classes >= 0)
-            outputs.losses.update(compute_direct_loss(logits.flatten(0, 1), rois.classes.flatten()))
+        outputs = TrainingOutputs(self._compute_direct_loss(pyramid, rois.boxes, rois.classes), {})
         for index, stage in enumerate(stages):
             boxes, classes, gt_indices = rois
             predictions = self._run_box_stage(stage, pool, boxes, classes >= 0)
@@ -116,14 +112,8 @@ class FRMROIHeads(BaseFRMROIHeads):
     @torch.no_grad()
     def _sample_rois(self, proposals: PaddedProposals, ground_truth: GroundTruth) -> LabelledRoIs:
         """The padded form of `label_and_sample_proposals`. The foreground comes first."""
-        boxes, is_valid = proposals.boxes, proposals.is_valid
         objects = ground_truth.boxes, ground_truth.counts
-        if self.jittered_gt_count:
-            jittered = sample_jittered_boxes(*objects, self.jittered_gt_count)
-            boxes = torch.cat([boxes, jittered], 1)
-            is_valid = torch.cat([is_valid, self.geometry.is_nonempty(jittered)], 1)
-        if self.eiou_matcher is not None:
-            is_valid = is_valid & (self.eiou_matcher.label_boxes(*objects, boxes) >= 0)
+        boxes, is_valid = self._select_candidates(proposals.boxes, proposals.is_valid, objects)
         if self.proposal_append_gt:
             boxes = torch.cat([boxes, ground_truth.boxes], 1)
             is_valid = torch.cat([is_valid, ground_truth.classes >= 0], 1)
@@ -132,6 +122,28 @@ class FRMROIHeads(BaseFRMROIHeads):
             torch.where(is_valid, labels, -1), self.batch_size_per_image, self.positive_fraction
         )
         return self._assign_classes(gather_boxes(boxes, indices), labels, ground_truth)
+
+    def _select_candidates(
+        self,
+        boxes: Tensor,
+        is_valid: Tensor,
+        objects: tuple[Tensor, Tensor],
+        label_by_eiou: Callable[..., Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Append the jittered objects to `boxes`, and invalidate the boxes that EIoU ignores.
+
+        Args:
+            objects: `gt_boxes` and `gt_counts`.
+            label_by_eiou: replaces `eiou_matcher.label_boxes`.
+        """
+        if self.jittered_gt_count:
+            jittered = sample_jittered_boxes(*objects, self.jittered_gt_count)
+            boxes = torch.cat([boxes, jittered], 1)
+            is_valid = torch.cat([is_valid, self.geometry.is_nonempty(jittered)], 1)
+        if self.eiou_matcher is not None:
+            labels = (label_by_eiou or self.eiou_matcher.label_boxes)(*objects, boxes)
+            is_valid = is_valid & (labels >= 0)
+        return boxes, is_valid
 
     def _assign_classes(
         self, boxes: Tensor, labels: Tensor, ground_truth: GroundTruth
@@ -150,6 +162,14 @@ class FRMROIHeads(BaseFRMROIHeads):
             f"{prefix}roi_head/num_fg_samples": (total - background) / len(classes),
             f"{prefix}roi_head/num_bg_samples": background / len(classes),
         }
+
+    def _compute_direct_loss(
+        self, pyramid: FeaturePyramid, boxes: Tensor, classes: Tensor
+    ) -> dict[str, Tensor]:
+        if not self.direct_classifier:
+            return {}
+        logits = self._classify_directly(pyramid, boxes, classes >= 0)
+        return compute_direct_loss(logits.flatten(0, 1), classes.flatten())
 
     def _compute_mask_loss(
         self, pyramid: FeaturePyramid, rois: LabelledRoIs, ground_truth: GroundTruth
@@ -185,27 +205,43 @@ class FRMROIHeads(BaseFRMROIHeads):
             `TEST.DETECTIONS_PER_IMAGE` slots for each image, with mask probabilities if `mask_on`.
         """
         pool = bind_pooler(self.box_pooler, pyramid, self.box_in_features)
-        boxes, is_valid, scores = proposals.boxes, proposals.is_valid, list[Tensor]()
-        for _, stage in self._list_test_stages():
-            boxes, predictor = (
-                self.geometry.clip(boxes, image_sizes) if scores else boxes,
-                stage.predictor,
-            )
-            predictions = self._run_box_stage(stage, pool, boxes, is_valid)
-            logits, deltas = predictions[:2]
-            scores.append(predictor.weight_by_quality(logits.softmax(2), predictions))
-            boxes = self.geometry.decode(deltas, boxes, predictor.box2box_transform)
-        mean_scores = sum(scores[1:], scores[0]) / len(scores)
-        if self.direct_classifier:
-            logits = self._classify_directly(pyramid, proposals.boxes, is_valid)
-            mean_scores = combine_scores(mean_scores, logits)
-        detections, _ = predictor.select_detections(boxes, mean_scores, is_valid, image_sizes)
+        boxes, _, is_valid = proposals
+
+        def run_pass(stage: BoxStage, rois: Tensor) -> tuple[Tensor, Tensor]:
+            predictions = self._run_box_stage(stage, pool, rois, is_valid)
+            (logits, deltas), predictor = predictions[:2], stage.predictor
+            scores = predictor.weight_by_quality(logits.softmax(2), predictions)
+            return scores, self.geometry.decode(deltas, rois, predictor.box2box_transform)
+
+        detections = self._detect_boxes(run_pass, pyramid, boxes, is_valid, image_sizes)
         if not self.mask_on:
             return detections
-        logits = self._run_mask_head(
-            pyramid, detections.boxes, detections.classes, detections.is_valid
-        )
+        boxes, _, classes, is_detected, _ = detections
+        logits = self._run_mask_head(pyramid, boxes, classes, is_detected)
         return detections._replace(masks=logits.sigmoid())
+
+    def _detect_boxes(
+        self,
+        run_pass: Callable[[BoxStage, Tensor], tuple[Tensor, Tensor]],
+        pyramid: FeaturePyramid,
+        rois: Tensor,
+        is_valid: Tensor,
+        image_sizes: Tensor,
+    ) -> PaddedDetections:
+        """Run each stage on the previous one's boxes. Further passes repeat the last stage.
+
+        Args:
+            run_pass: maps a stage and its Tensor[N, R, 4] RoIs to their scores and refined boxes.
+        """
+        stages, boxes, scores = self.get_box_stages(), rois, list[Tensor]()
+        for stage in stages + stages[-1:] * (self.test_pass_count - 1):
+            boxes = self.geometry.clip(boxes, image_sizes) if scores else boxes
+            pass_scores, boxes = run_pass(stage, boxes)
+            scores.append(pass_scores)
+        means = sum(scores[1:], scores[0]) / len(scores)
+        if self.direct_classifier:
+            means = combine_scores(means, self._classify_directly(pyramid, rois, is_valid))
+        return stage.predictor.select_detections(boxes, means, is_valid, image_sizes)[0]
 
     def _run_box_stage(
         self, stage: BoxStage, pool: PoolFunction, boxes: Tensor, is_valid: Tensor
@@ -216,19 +252,14 @@ class FRMROIHeads(BaseFRMROIHeads):
                 features = _ScaleGradient.apply(features, 1 / self.num_cascade_stages)
             return stage.predictor(stage.head(features))
 
-        return self._map_rois(predict, is_valid, boxes, _get_image_indices(is_valid))
+        return self._map_rois(predict, is_valid, boxes)
 
     def _classify_directly(
         self, pyramid: FeaturePyramid, boxes: Tensor, is_valid: Tensor
     ) -> Tensor:
         sampler, classifier = pyramid.get_sampler([TRUNK_FEATURE]), self.direct_classifier
         assert classifier is not None
-        return self._map_rois(
-            lambda *rois: [classifier(sampler, *rois)],
-            is_valid,
-            boxes,
-            _get_image_indices(is_valid),
-        )[0]
+        return self._map_rois(lambda *rois: [classifier(sampler, *rois)], is_valid, boxes)[0]
 
     def _run_mask_head(
         self, pyramid: FeaturePyramid, boxes: Tensor, classes: Tensor, is_valid: Tensor
@@ -238,9 +269,13 @@ class FRMROIHeads(BaseFRMROIHeads):
         def predict(boxes: Tensor, image: Tensor, classes: Tensor) -> list[Tensor]:
             return [predict_mask_logits(self.mask_head, pool(boxes, image), classes)]
 
-        return self._map_rois(predict, is_valid, boxes, _get_image_indices(is_valid), classes)[0]
+        return self._map_rois(predict, is_valid, boxes, classes)[0]
 
-    def _map_rois(self, function: RowFunction, is_valid: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def _map_rois(
+        self, function: RowFunction, is_valid: Tensor, boxes: Tensor, *others: Tensor
+    ) -> list[Tensor]:
+        """`Backend.map_rows` for a `function` of boxes, their image indices and `others`."""
+        inputs = boxes, _get_image_indices(is_valid), *others
         if self.training and get_bn_modules(self):  # padding would enter the batch statistics
             return map_valid_rows(function, is_valid, *inputs)
         return get_backend(is_valid.device).map_rows(function, is_valid, *inputs)
@@ -256,9 +291,6 @@ class FRMCascadeROIHeads(FRMROIHeads, CascadeROIHeads):
     def get_box_stages(self) -> list[BoxStage]:
         stages = zip(self.box_head, self.box_predictor, self.proposal_matchers)
         return [BoxStage(*components, f"stage{index}") for index, components in enumerate(stages)]
-
-    def _predict_stage(self, levels: list[Tensor], proposals: list[Instances], index: int) -> Any:
-        return self._run_stage(levels, proposals, index)
 
 
 def _get_image_indices(slots: Tensor) -> Tensor:

@@ -1,30 +1,20 @@
-"""The components of the RoI heads, and the steps of stock's `forward` on lists of `Instances`."""
+"""The construction of the RoI heads' components from a config."""
 
 from typing import Any, NamedTuple
 
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import StandardROIHeads
 from detectron2.modeling.matcher import Matcher
-from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
-from detectron2.modeling.roi_heads import CascadeROIHeads
-from detectron2.structures import Boxes, Instances
-from torch import Tensor, nn
+from torch import nn
 
-from ..backends.sampler import build_integers
 from ..errors import UserError
 from ..ops.geometry import AXIS_ALIGNED
-from ..ops.jitter import sample_jittered_boxes
-from ..structures import (
-    pad_tensors,
-)
-from .canvas import FeaturePyramid
-from .direct_classifier import DirectClassifier, combine_scores, compute_direct_loss
+from .adapters.roi_heads import ROIHeadsAdapter
+from .direct_classifier import DirectClassifier
 from .fast_rcnn import AccurateOutputLayers
 from .fused import fuse_children
 from .matcher import EIoUMatcher
-from .poolers import FRMPooler, concatenate_boxes
+from .poolers import FRMPooler
 from .trunk import TRUNK_FEATURE
 
 Shapes = dict[str, ShapeSpec]
@@ -37,8 +27,8 @@ class BoxStage(NamedTuple):
     name: str  # added to the names of its losses and statistics; empty without a cascade
 
 
-class BaseFRMROIHeads(StandardROIHeads):
-    """`FRMROIHeads` without its padded methods.
+class BaseFRMROIHeads(ROIHeadsAdapter):
+    """Holds the components of `FRMROIHeads`.
 
     Args:
         eiou_matcher: proposals that it ignores are not sampled.
@@ -113,75 +103,6 @@ class BaseFRMROIHeads(StandardROIHeads):
 
     def get_box_stages(self) -> list[BoxStage]:
         return [BoxStage(self.box_head, self.box_predictor, self.proposal_matcher, "")]
-
-    def _list_test_stages(self) -> list[tuple[int, BoxStage]]:
-        """Return each pass's stage with its index. Further passes repeat the last stage."""
-        stages = list(enumerate(self.get_box_stages()))
-        return stages + stages[-1:] * (self.test_pass_count - 1)
-
-    @torch.no_grad()
-    def label_and_sample_proposals(
-        self, proposals: list[Instances], targets: list[Instances]
-    ) -> list[Instances]:
-        if self.jittered_gt_count:
-            objects = [target.gt_boxes.tensor for target in targets]
-            counts = build_integers(list(map(len, objects)), objects[0].device)
-            jittered = sample_jittered_boxes(pad_tensors(objects), counts, self.jittered_gt_count)
-            additions = [Boxes(boxes[self.geometry.is_nonempty(boxes)]) for boxes in jittered]
-            proposals = add_ground_truth_to_proposals(additions, proposals)
-        if self.eiou_matcher is not None:
-            # The proposals that EIoU does not ignore have the labels that IoU gives them.
-            match = self.eiou_matcher.match_boxes
-            proposals = [
-                image_proposals[
-                    match(ground_truth.gt_boxes.tensor, image_proposals.proposal_boxes.tensor)[1]
-                    >= 0
-                ]
-                for image_proposals, ground_truth in zip(proposals, targets)
-            ]
-        return super().label_and_sample_proposals(proposals, targets)
-
-    def _forward_box(
-        self, features: dict[str, Tensor], proposals: list[Instances], *targets: Any
-    ) -> Any:
-        logits = None
-        if self.direct_classifier:
-            sampler = FeaturePyramid(features).get_sampler([TRUNK_FEATURE])
-            rois = concatenate_boxes([rois.proposal_boxes for rois in proposals])
-            logits = self.direct_classifier(sampler, *rois)
-        if self.training:
-            classes = torch.cat([rois.gt_classes for rois in proposals])
-            losses = {} if logits is None else compute_direct_loss(logits, classes)
-            return losses | super()._forward_box(features, proposals, *targets)
-        if (
-            logits is None
-            and len(self._list_test_stages()) == 1
-            and not self.get_box_stages()[0].name
-        ):
-            return super()._forward_box(features, proposals)
-        # Stock's cascade bypasses the predictor's voting.
-        levels, scores = [features[name] for name in self.box_in_features], []
-        for index, stage in self._list_test_stages():
-            predictions, predictor = self._predict_stage(levels, proposals, index), stage.predictor
-            scores.append(torch.cat(predictor.predict_probs(predictions, proposals)))
-            boxes = predictor.predict_boxes(predictions, proposals)
-            proposals = self._create_proposals_from_boxes(boxes, [p.image_size for p in proposals])
-        means = sum(scores[1:], scores[0]) / len(scores)
-        means = means if logits is None else combine_scores(means, logits)
-        return predictor.select_instances(boxes, means.split(list(map(len, boxes))), proposals)[0]
-
-    def _predict_stage(self, levels: list[Tensor], proposals: list[Instances], index: int) -> Any:
-        pooled = self.box_pooler(levels, [rois.proposal_boxes for rois in proposals])
-        return self.box_predictor(self.box_head(pooled))
-
-    _create_proposals_from_boxes = CascadeROIHeads._create_proposals_from_boxes
-
-    def _forward_mask(self, features: dict[str, Tensor], instances: list[Instances]) -> Any:
-        # An object that is labelled with only a box has no mask target.
-        with_masks = [
-            rois[rois.gt_has_mask] if rois.has("gt_has_mask") else rois for rois in instances
-        ]
-        return super()._forward_mask(features, with_masks)
 
 
 def _build_pooler(

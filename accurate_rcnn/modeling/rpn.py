@@ -16,8 +16,6 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
-from detectron2.modeling.proposal_generator.rpn import RPN
-from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
 from ..backends import get_backend
@@ -25,7 +23,8 @@ from ..backends.sampler import build_integers
 from ..ops.boxes import gather_boxes
 from ..ops.geometry import AXIS_ALIGNED
 from ..ops.labels import sample_labels
-from ..structures import PaddedProposals, TrainingOutputs, pad_tensors
+from ..structures import PaddedProposals, TrainingOutputs
+from .adapters.rpn import RPNAdapter
 from .anchors import AnchorGrid
 from .box_loss import BoxLoss
 from .canvas import FeaturePyramid
@@ -36,10 +35,12 @@ from .rpn_head import is_standard_head, predict_all_anchors, predict_sampled_anc
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
-class EIoURPN(RPN):
-    """`compute_losses` and `propose` work on padded tensors, and `forward` calls them.
+class EIoURPN(RPNAdapter):
+    """An RPN whose `compute_losses` and `propose` work on padded tensors.
 
-    If a subclass overrides one of stock's steps, or a component is replaced, `forward` is stock's.
+    Args:
+        nms_power: the exponent of the centerness in the NMS's EIoU. 0 compares by IoU.
+        aiou_alpha: the weight of the aspect term in the "aiou" loss.
     """
 
     geometry = AXIS_ALIGNED
@@ -47,7 +48,6 @@ class EIoURPN(RPN):
 
     @configurable
     def __init__(self, *, nms_power: float = 1.0, aiou_alpha: float = 0.1, **kwargs: Any) -> None:
-        """`anchor_matcher` is an `EIoUMatcher`; `nms_power` 0 gives NMS by IoU."""
         super().__init__(**kwargs)
         self.nms_power = nms_power
         self.box_loss = BoxLoss(
@@ -67,24 +67,6 @@ class EIoURPN(RPN):
 
     def supports_padding(self) -> bool:
         return can_run_padded(self.anchor_generator) and can_run_padded(self.anchor_matcher)
-
-    def forward(
-        self,
-        images: ImageList,
-        features: dict[str, Tensor],
-        gt_instances: list[Instances] | None = None,
-    ) -> tuple[list[Instances], dict[str, Tensor]]:
-        if not can_run_padded(self, is_in_forward=True):
-            return super().forward(images, features, gt_instances)
-        pyramid, losses = FeaturePyramid(features), {}
-        image_sizes = torch.tensor(images.image_sizes, device=images.device)
-        # The losses come first: autocast would reuse weights that it had cast without a gradient.
-        if self.training:
-            objects = [instances.gt_boxes.tensor for instances in gt_instances or []]
-            counts = build_integers([len(boxes) for boxes in objects], images.device)
-            outputs = self.compute_losses(pyramid, image_sizes, pad_tensors(objects), counts)
-            losses = outputs.log_statistics()
-        return self.propose(pyramid, image_sizes).to_instances(images.image_sizes), losses
 
     def compute_losses(
         self, pyramid: FeaturePyramid, image_sizes: Tensor, gt_boxes: Tensor, gt_counts: Tensor
@@ -134,13 +116,15 @@ class EIoURPN(RPN):
             exists = (positions.row < heights) & (positions.column < widths)
             labels = matcher.label_boxes(gt_boxes, gt_counts, anchors * exists[..., None])
             labels = labels.masked_fill(~exists, -1)
-        if (boundary_margin := self.anchor_boundary_thresh) >= 0:
-            limits = image_sizes.flip(1)[:, None] + boundary_margin
-            is_inside = ((anchors[..., :2] >= -boundary_margin) & (anchors[..., 2:] < limits)).all(
-                2
-            )
-            labels = labels.masked_fill(~is_inside, -1)
-        return labels
+        return self._ignore_boundary_anchors(labels, anchors, image_sizes)
+
+    def _ignore_boundary_anchors(self, labels: Tensor, anchors: Tensor, sizes: Tensor) -> Tensor:
+        """Set Tensor[N, A] `labels` to -1 for anchors too far outside Tensor[N, 2] `sizes`."""
+        if (distance := self.anchor_boundary_thresh) < 0:
+            return labels
+        limits = sizes.flip(1)[:, None] + distance
+        is_inside = ((anchors[..., :2] >= -distance) & (anchors[..., 2:] < limits)).all(2)
+        return labels.masked_fill(~is_inside, -1)
 
     def _sum_losses(
         self, logits: Tensor, deltas: Tensor, anchors: Tensor, targets: Tensor, labels: Tensor
@@ -211,52 +195,3 @@ class EIoURPN(RPN):
         )
         boxes = torch.where(is_valid[..., None], gather_boxes(boxes.flatten(1, 2), kept), 0.0)
         return PaddedProposals(boxes, scores.flatten(1).gather(1, kept), is_valid)
-
-    # The steps of stock's `forward`.
-
-    @torch.no_grad()
-    def label_and_sample_anchors(
-        self, anchors: list[Boxes], gt_instances: list[Instances]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return for each image A labels, and A boxes of which the positives' are their objects."""
-        if not isinstance(self.anchor_matcher, EIoUMatcher):
-            return super().label_and_sample_anchors(anchors, gt_instances)
-        boxes, all_labels, all_targets = Boxes.cat(anchors), [], []
-        for instances in gt_instances:
-            objects = instances.gt_boxes.tensor
-            matches, labels = self.anchor_matcher.match_boxes(objects, boxes.tensor)
-            if self.anchor_boundary_thresh >= 0:
-                labels[~boxes.inside_box(instances.image_size, self.anchor_boundary_thresh)] = -1
-            all_labels.append(self._subsample_labels(labels))
-            all_targets.append(pad_tensors([objects])[0, matches])
-        return all_labels, all_targets
-
-    def losses(
-        self,
-        anchors: list[Boxes],
-        pred_objectness_logits: list[Tensor],
-        gt_labels: list[Tensor],
-        pred_anchor_deltas: list[Tensor],
-        gt_boxes: list[Tensor],
-    ) -> dict[str, Tensor]:
-        return self._sum_losses(
-            torch.cat(pred_objectness_logits, 1),
-            torch.cat(pred_anchor_deltas, 1),
-            Boxes.cat(anchors).tensor.repeat(len(gt_labels), 1),
-            torch.cat(gt_boxes),
-            torch.stack(gt_labels),
-        ).log_statistics()
-
-    @torch.no_grad()
-    def predict_proposals(
-        self,
-        anchors: list[Boxes],
-        pred_objectness_logits: list[Tensor],
-        pred_anchor_deltas: list[Tensor],
-        image_sizes: list[tuple[int, int]],
-    ) -> list[Instances]:
-        boxes = Boxes.cat(anchors).tensor
-        sizes = torch.tensor(image_sizes, device=boxes.device)
-        return self._select_proposals(
-            pred_objectness_logits, pred_anchor_deltas, boxes.__getitem__, sizes
-        ).to_instances(image_sizes)
