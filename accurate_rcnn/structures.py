@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.layers import paste_masks_in_image
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
@@ -68,25 +67,6 @@ class PaddedBatch(NamedTuple):
     def _map_fields(self, function: Callable[[Tensor], Tensor]) -> "PaddedBatch":
         fields: list[Any] = [None if field is None else function(field) for field in self]
         return PaddedBatch(*fields)
-
-    def to_examples(self) -> list[dict[str, Any]]:
-        """Return Detectron2's list of dicts, with the masks pasted into their images."""
-        examples: list[dict[str, Any]] = []
-        for index, (height, width) in enumerate(self.image_sizes.tolist()):
-            examples.append({"image": self.images[index, :, :height, :width]})
-            if self.gt_boxes is None or self.gt_classes is None:
-                continue
-            slots = index, self.gt_classes[index] >= 0
-            boxes, size = self.gt_boxes[slots], (height, width)
-            instances = Instances(size, gt_boxes=Boxes(boxes), gt_classes=self.gt_classes[slots])
-            if self.gt_masks is not None and self.gt_has_mask is not None:
-                pasted = paste_masks_in_image(self.gt_masks[slots].float(), boxes, size)
-                instances.gt_masks, instances.gt_has_mask = (
-                    BitMasks(pasted),
-                    self.gt_has_mask[slots],
-                )
-            examples[-1]["instances"] = instances
-        return examples
 
 
 class PaddedProposals(NamedTuple):

@@ -65,8 +65,8 @@ def _draw_sample(dataset: "Dataset", output_directory: Path) -> Path:
     from ..data.images import read_record_image
     from ..data.masks import Patch
     from ..data.records import get_training_annotations
+    from ..evaluation.detections import Detections
     from ..inference.drawing import draw_detections
-    from ..inference.objects import Detection
     from ..output_directory import DrawingDirectory, require_writable
 
     require_writable(output_directory)
@@ -75,17 +75,11 @@ def _draw_sample(dataset: "Dataset", output_directory: Path) -> Path:
         sample = random.Random(0).sample(records, min(len(records), _SAMPLE_SIZE_PER_SPLIT))
         for number, record in enumerate(sample, 1):
             size = record["height"], record["width"]
-            detections = [
-                Detection(
-                    tuple(annotation["bbox"]),
-                    annotation["category_id"],
-                    None,
-                    Patch.from_segmentation(annotation["segmentation"], *size)
-                    if "segmentation" in annotation
-                    else None,
-                )
-                for annotation in get_training_annotations(record)
-            ]
+            annotations = get_training_annotations(record)
+            boxes, labels = ([x[key] for x in annotations] for key in ("bbox", "category_id"))
+            masks = [x.get("segmentation") for x in annotations]
+            patches = [mask and Patch.from_segmentation(mask, *size) for mask in masks]
+            detections = Detections.from_arrays(boxes, [float("nan")] * len(boxes), labels, patches)
             image = draw_detections(read_record_image(record), detections, dataset.classes)
             image.thumbnail((4096, 4096))
             name = f"{split}_{number:02}_{Path(record['file_name']).stem[:60]}"

@@ -13,7 +13,6 @@ from ..data.selection import read_test_data
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.operating_point import require_scores_down_to
 from ..inference.detector import Detector
-from ..inference.objects import OutputFields, convert_to_instances, encode_masks
 from ..log import configure_logging, logger
 from ..output_directory import REPORT_NAMES, claim_paths, lock_directory
 from ..report.page import write_evaluation
@@ -52,11 +51,7 @@ def evaluate_onnx(
         images = map_prefetched(read_pixels, split.records, 1)
         for record, pixels in zip(tqdm(split.records, disable=None, leave=False), images):
             (result,) = detector.predict(pixels[:, :, ::-1], threshold, tile=tile_size)
-            size, detections = pixels.shape[:2], result.detections
-            instances = convert_to_instances(detections, size, OutputFields(False, 0))
-            if cfg.MODEL.MASK_ON:
-                instances.rle_masks = encode_masks(detections, size)
-            evaluator.process([dict(record)], [{"instances": instances}])
+            evaluator.process([dict(record)], [{"instances": result.instances}])
         evaluator.evaluate()
         if evaluation := evaluator.evaluation:
             evaluation.model_name = detector.checkpoint_path.name

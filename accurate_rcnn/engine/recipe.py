@@ -24,8 +24,9 @@ from ..data.records import (
     has_masks,
 )
 from ..log import logger
-from ..modeling.dense import compute_candidate_count, is_one_stage
+from ..modeling.dense import is_one_stage
 from ..modeling.feature_cache import MAX_BYTE_COUNT
+from ..modeling.limits import compute_candidate_count
 from ..modeling.trunk import TRUNK_BACKBONE_NAME, repeats_images
 
 Values = dict[str, Any]

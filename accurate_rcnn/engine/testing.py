@@ -84,7 +84,7 @@ def run_test(
         evaluator = trainer_class.build_evaluator(cfg, name)
         members = getattr(evaluator, "_evaluators", evaluator)
         members = list(members) if isinstance(members, list | tuple) else [members]
-        # The best model, early stopping and the report need one of ours.
+        # The best model, early stopping and the report require an `Evaluator`.
         if not any(isinstance(member, Evaluator) for member in members):
             members.append(build_evaluator(cfg, name, _SilentEvaluator))
         own_evaluators.append(next(x for x in members if isinstance(x, Evaluator)))
@@ -95,16 +95,14 @@ def run_test(
             model, uses_int8, read_checkpoint(cfg.MODEL.WEIGHTS).int8_ranges if uses_int8 else None
         )
 
-    results, has_only_ours = None, all(type(evaluator) is Evaluator for evaluator in evaluators)
+    results, has_only_own = None, all(type(evaluator) is Evaluator for evaluator in evaluators)
     if with_augmentation:
         model = GeneralizedRCNNWithTTA(cfg, model).train(model.training)
     elif cfg.INPUT.TILE_SIZE:
-        model = TiledModel(cfg, model, paste_masks=is_customized or not has_only_ours)
-    elif isinstance(model, AccurateRCNN) and has_only_ours and not is_customized:
-        # Only our evaluator knows `box_masks`, and needs nothing from the loader's examples.
+        model = TiledModel(cfg, model)
+    elif isinstance(model, AccurateRCNN) and has_only_own and not is_customized:
+        # Only `Evaluator` is known to need nothing from the data loader's examples.
         results = run_graphed_test(cfg, model, own_evaluators)
-        model = copy.copy(model)  # shares the layers
-        model.paste_masks = False
     if results is None:
         results = trainer_class.test(cfg, model, evaluators)
     if not all(evaluator.has_run for evaluator in own_evaluators):  # `test` ignored its argument

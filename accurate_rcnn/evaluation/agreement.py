@@ -1,4 +1,4 @@
-"""How much AP a faster form of a model loses against the exact one."""
+"""The difference in AP between an approximate form of a model and the exact one."""
 
 import math
 import random
@@ -46,7 +46,7 @@ def compare_ap(
     for record in split.records:
         image = read_record_image(record, pixel_range)
         results = detect_exactly(image), detect_approximately(image)
-        pairs.append(list(map(Detections.from_instances, results)))
+        pairs.append([Detections.from_instances(x).encode_masks(x.image_size) for x in results])
         if time.monotonic() > deadline:
             break
     compared = replace(split, records=split.records[: len(pairs)])

@@ -1,13 +1,15 @@
 """One image's detections and its ground truth, as arrays."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as mask_utils
 
-from ..data import masks
-from ..data.records import Record, Rle
+from ..data.masks import Patch, encode
+from ..data.records import Record
+from ..ops.geometry import get_geometry
 
 if TYPE_CHECKING:
     from detectron2.structures import Instances
@@ -15,10 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class Detections:
-    boxes: np.ndarray  # [N, 4] x1, y1, x2, y2
-    scores: np.ndarray  # [N], descending
+    """The result type of prediction, tiling, drawing and scoring, in the image's own pixels."""
+
+    boxes: np.ndarray  # [N, 4]
+    scores: np.ndarray  # [N], descending. NaN for ground truth that is drawn.
     labels: np.ndarray  # [N]
-    masks: list[Rle] | None = None
+    masks: list[Any] | None = None  # each a box-local `Patch`, or an RLE after `encode_masks`
     keypoints: np.ndarray | None = None  # [N, K, 3] x, y, score
 
     @classmethod
@@ -27,7 +31,7 @@ class Detections:
         boxes: object,
         scores: object,
         labels: object,
-        rles: list[Rle] | None = None,
+        masks: list[Any] | None = None,
         keypoints: np.ndarray | None = None,
     ) -> "Detections":
         """Build detections that are sorted by descending score.
@@ -35,56 +39,85 @@ class Detections:
         Args:
             boxes: array-like [N, 4], as (x1, y1, x2, y2).
             scores, labels: array-like [N], in any order.
-            rles: N masks.
+            masks: N masks.
             keypoints: [N, K, 3]
         """
         unsorted = cls(
             np.array(boxes, float).reshape(-1, 4),
             np.array(scores, float),
             np.array(labels, int),
-            rles,
+            masks,
             keypoints,
         )
         return unsorted[np.argsort(-unsorted.scores, kind="stable")]
 
     @classmethod
     def from_instances(cls, instances: "Instances") -> "Detections":
-        """Convert one image's `instances`, with `pred_masks`, `rle_masks` or `box_masks` as RLE."""
+        """Convert one image's `instances`. Full-size masks become RLE, and others stay local."""
         instances = instances.to("cpu")
-        rles = None
-        if instances.has("pred_masks"):
-            rles = [masks.encode(mask) for mask in instances.pred_masks.numpy()]
-        elif instances.has("rle_masks"):
-            rles = instances.rle_masks
-        elif instances.has("box_masks"):
-            rles = [patch.to_rle(*instances.image_size) for patch in paste_mask_patches(instances)]
+        masks: list[Any] | None = None
+        if (local := getattr(instances, "get_local_masks", lambda: None)()) is not None:
+            masks = [Patch(x, y, pixels.numpy()) for x, y, pixels in local.patches]
+        elif instances.has("pred_masks"):
+            masks = list(map(encode, instances.pred_masks.numpy()))
         return cls.from_arrays(
             instances.pred_boxes.tensor.numpy(),
             instances.scores.numpy(),
             instances.pred_classes.numpy(),
-            rles,
+            masks,
             instances.pred_keypoints.float().numpy() if instances.has("pred_keypoints") else None,
         )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Detections"]) -> "Detections":
+        """Join one or more `parts` with the same fields, in order and without sorting."""
+        fields = zip(*((x.boxes, x.scores, x.labels) for x in parts))
+        boxes, scores, labels = map(np.concatenate, fields)
+        masks = None if parts[0].masks is None else [mask for x in parts for mask in x.masks or ()]
+        keypoints = [x.keypoints for x in parts if x.keypoints is not None]
+        return cls(boxes, scores, labels, masks, np.concatenate(keypoints) if keypoints else None)
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, selection: np.ndarray) -> "Detections":
-        rles = (
-            None if self.masks is None else [self.masks[i] for i in np.arange(len(self))[selection]]
+    def __getitem__(self, selection: Any) -> "Detections":
+        """Select rows by a bool array, indices or a slice."""
+        rows = np.arange(len(self))[selection]
+        masks = None if self.masks is None else [self.masks[row] for row in rows]
+        keypoints = None if self.keypoints is None else self.keypoints[rows]
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], masks, keypoints)
+
+    def translate(self, x: int, y: int) -> "Detections":
+        """Return a copy whose boxes, local masks and keypoints are shifted by (`x`, `y`) pixels."""
+        return replace(
+            self,
+            boxes=get_geometry(self.boxes).translate(self.boxes, x, y),
+            masks=self.masks and [Patch(m.x + x, m.y + y, m.pixels) for m in self.masks],
+            keypoints=None if self.keypoints is None else self.keypoints + (x, y, 0),
         )
-        keypoints = None if self.keypoints is None else self.keypoints[selection]
-        return Detections(
-            self.boxes[selection], self.scores[selection], self.labels[selection], rles, keypoints
-        )
 
+    def encode_masks(self, image_size: Sequence[int]) -> "Detections":
+        """Return a copy with each mask as RLE in an image of `image_size`, (height, width)."""
+        if not self.masks or not isinstance(self.masks[0], Patch):
+            return self
+        return replace(self, masks=[mask.to_rle(*image_size) for mask in self.masks])
 
-def paste_mask_patches(instances: "Instances") -> list[masks.Patch]:
-    """Return each of `instances.box_masks`, pasted into the pixels that its box covers."""
-    from ..ops.pasting import paste_masks_locally
+    def to_instances(self, image_size: Sequence[int]) -> "Instances":
+        """Return Detectron2's fields on the CPU. Local masks become `pred_masks` when read."""
+        import torch  # `check` draws detections without loading it
+        from detectron2.structures import Boxes
 
-    pasted = paste_masks_locally(instances.box_masks[:, 0], instances.pred_boxes.tensor)
-    return [masks.Patch(x, y, pixels.numpy()) for x, y, pixels in pasted]
+        from ..modeling.adapters.masks import LazyMaskInstances, LocalMasks
+
+        instances = LazyMaskInstances(tuple(image_size), pred_boxes=Boxes(torch.tensor(self.boxes)))
+        instances.scores = torch.tensor(self.scores).float()
+        instances.pred_classes = torch.tensor(self.labels)
+        if self.masks is not None:
+            patches = [(x, y, torch.from_numpy(pixels)) for x, y, pixels in self.masks]
+            instances.pred_masks = LocalMasks(patches, torch.device("cpu"))
+        if self.keypoints is not None:
+            instances.pred_keypoints = torch.tensor(self.keypoints).float()
+        return instances
 
 
 class GroundTruthArrays(NamedTuple):

@@ -41,7 +41,9 @@ class Evaluator(DatasetEvaluator):
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for example, output in zip(inputs, outputs):
-            self._detections[example["file_name"]] = Detections.from_instances(output["instances"])
+            instances = output["instances"]
+            detections = Detections.from_instances(instances).encode_masks(instances.image_size)
+            self._detections[example["file_name"]] = detections
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         self.has_run = True

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..backends import use_backend
 from ..backends.onnx import FixedShapeOnnxBackend, OnnxBackend, call_function
+from ..modeling.limits import DetectionLimits
 from ..ops.geometry import get_geometry
 from ..ops.pasting import paste_masks
 from ..ops.resize import resize_like_pillow
@@ -68,11 +69,9 @@ class WholeDetector(nn.Module):
             pixels = self._resize_to_fixed_size(pixels)
         else:
             pixels = self._resize(pixels, size, resized, cell_counts, cells)
-        for module in self.model.modules():
-            if hasattr(module, "test_score_thresh"):
-                vars(module)["test_score_thresh"] = score_threshold
+        limits = DetectionLimits(score_threshold)
         with use_backend(backend):
-            detections = self.model.detect(PaddedBatch(pixels, resized[None]))
+            detections = self.model.detect(PaddedBatch(pixels, resized[None]), limits)
         return cell_counts, *self._postprocess(detections, size, resized, image.shape[:2])
 
     def _compute_resized_size(self, size: Tensor) -> Tensor:

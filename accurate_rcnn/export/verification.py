@@ -10,8 +10,8 @@ from PIL import Image
 from ..data.pixel_range import convert_to_8_bits
 from ..errors import UserError
 from ..inference.detector import Detector
-from ..inference.limits import Limits
 from ..inference.onnx_model import OnnxModel
+from ..modeling.limits import DetectionLimits
 from .graph import set_threshold
 
 _MIN_AGREEMENT = 0.9
@@ -32,7 +32,7 @@ def verify_graph(
         UserError: the detections differ.
     """
     textures = [_generate_texture(240, 320), _generate_texture(451, 301)]
-    # A trained model may detect nothing in a texture, and two empty results prove little.
+    # Threshold 0, because a trained model may otherwise detect nothing in a texture.
     compared_count = _compare_detections(detector, graph, textures[1:], 0.0)
     return compared_count + _compare_detections(detector, graph, [textures[0], *images], threshold)
 
@@ -51,8 +51,7 @@ def _compare_detections(
         pixels, _ = model.fit_image(image)
         pixels = convert_to_8_bits(model.convert_to_input(pixels), model.pixel_range)
         actual = model.detect(pixels)
-        submit = detector.predictor.submit
-        (expected,) = submit([pixels], actual.has("pred_masks"), Limits(threshold))()
+        (expected,) = detector.predictor.submit([pixels], DetectionLimits(threshold))()
         total_count += max(len(expected), len(actual))
         matched_count += sum(_has_match(actual, expected[i]) for i in range(len(expected)))
     # Rounding may move a detection across the threshold, or change which of two is suppressed.
@@ -75,7 +74,4 @@ def _has_match(actual: Instances, expected: Instances) -> bool:
     if expected.has("pred_masks"):
         error_counts = (candidates.pred_masks != expected.pred_masks).sum((1, 2))
         return bool((error_counts <= 0.05 * expected.pred_masks.sum() + 8).any())
-    if expected.has("box_masks"):
-        errors = (candidates.box_masks - expected.box_masks).abs().mean((1, 2, 3))
-        return bool((errors < 0.02).any())
     return len(candidates) > 0

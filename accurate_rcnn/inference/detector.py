@@ -40,14 +40,15 @@ from ..config.validation import MIN_TILE_SIZE
 from ..data.catalog import list_class_name_candidates
 from ..data.prefetch import map_prefetched
 from ..errors import UserError, escape_control_characters, format_names
+from ..evaluation.detections import Detections
 from ..evaluation.operating_point import DEFAULT_THRESHOLD
 from ..log import logger
 from ..modeling.build import build_model
 from ..modeling.deploy import can_deploy, deploy_model
+from ..modeling.limits import MODEL_LIMITS, DetectionLimits
 from ..modeling.precision import configure_allocator, cpu_has_int8
 from .inputs import UNREADABLE_PREFIX, Frame, read_inputs
-from .limits import Limits, find_higher_limits
-from .objects import Detection, OutputFields, convert_to_detections, convert_to_instances
+from .limits import find_higher_limits
 from .predictor import Predictor
 from .result import Result
 from .sources import ImageSource, expand_source, is_collection, load_rgb
@@ -129,20 +130,18 @@ class Detector:
         with torch.random.fork_rng(devices=[]):
             self.model: Any = build_model(cfg).eval().requires_grad_(False)
         load_weights(self.model, checkpoint)
-        # By default int8 is used only for a model on which it was measured to cost next to nothing.
-        is_harmless = checkpoint.int8_loss is not None and checkpoint.int8_loss <= MAX_INT8_LOSS
+        # By default int8 is used only if calibration measured a loss of at most MAX_INT8_LOSS.
+        is_accurate = checkpoint.int8_loss is not None and checkpoint.int8_loss <= MAX_INT8_LOSS
         precision = cfg.MODEL.PRECISION
         self.uses_int8 = False
         if can_deploy(self.model):
             self.uses_int8 = precision == "int8" or (
-                precision == "auto" and is_harmless and cpu_has_int8()
+                precision == "auto" and is_accurate and cpu_has_int8()
             )
             deploy_model(self.model, self.uses_int8, checkpoint.int8_ranges)
         self.predictor: Any = Predictor(self.model, cfg)
         is_explicit = OVERRIDE in map(get_sources(cfg).get, _THRESHOLD_KEYS)
         self.threshold = self.predictor.threshold if is_explicit else self.recommended_threshold
-        keypoint_count = cfg.MODEL.KEYPOINT_ON * cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
-        self._fields = OutputFields(cfg.MODEL.MASK_ON, keypoint_count)
 
     @classmethod
     def load(
@@ -210,13 +209,11 @@ class Detector:
         )
         if tile_size:
             results: list[Any] = [
-                convert_to_instances(
-                    self._detect_image(image, Limits(), tile_size), image.shape[:2], self._fields
-                )
+                self._detect_image(image, MODEL_LIMITS, tile_size).to_instances(image.shape[:2])
                 for image in pixels
             ]
         else:
-            stream = self.predictor.predict_stream(pixels, lambda image: image, paste_masks=True)
+            stream = self.predictor.predict_stream(pixels, lambda image: image)
             results = [instances for _, instances in stream]
         return results[0] if is_single else results
 
@@ -246,7 +243,7 @@ class Detector:
             A generator of one `Result` for each image or frame, in order.
         """
         threshold = self.threshold if threshold is None else threshold
-        limits = Limits(resolve_threshold(threshold, self.recommended_threshold))
+        limits = DetectionLimits(resolve_threshold(threshold, self.recommended_threshold))
         labels, tile_size = self._resolve_classes(classes), self._resolve_tile_size(tile)
         pixel_range = self.cfg.INPUT.PIXEL_RANGE
         inputs, is_camera = expand_source(source, pixel_range), isinstance(source, Integral)
@@ -256,44 +253,57 @@ class Detector:
             with closing(read_inputs(inputs, pixel_range, self.predictor.batch_size)) as decoded:
                 frames = decoded if keep_unreadable else filter(_check_frame, decoded)
                 for frame, detections in self._detect_frames(frames, limits, tile_size, is_camera):
-                    selected = [detection for detection in detections if detection.label in labels]
-                    yield Result(frame, selected, self.class_names, self._fields)
+                    selected = detections[np.isin(detections.labels, labels)]
+                    yield Result(frame, selected, self.class_names)
 
         return generate_results()
 
     def _detect_frames(
-        self, frames: Iterator[Frame], limits: Limits, tile_size: int, is_camera: bool
-    ) -> Iterator[tuple[Frame, list[Detection]]]:
+        self, frames: Iterator[Frame], limits: DetectionLimits, tile_size: int, is_camera: bool
+    ) -> Iterator[tuple[Frame, Detections]]:
         # Tiles fill a batch by themselves, and a camera's frame must not wait for others.
         if tile_size or is_camera:
             for frame in frames:
-                pixels = frame.pixels
-                yield frame, [] if pixels is None else self._detect_image(pixels, limits, tile_size)
+                if frame.pixels is None:
+                    yield frame, self._build_empty_detections()
+                else:
+                    yield frame, self._detect_image(frame.pixels, limits, tile_size)
             return
         stream = self.predictor.predict_stream(frames, lambda frame: frame.pixels, limits=limits)
         for frame, instances in stream:
             if frame.pixels is None or instances is None:
-                yield frame, []
+                yield frame, self._build_empty_detections()
             else:
-                yield frame, self._complete_detections(frame.pixels, instances, limits)
+                yield frame, self._repeat_if_crowded(frame.pixels, instances, limits)
 
-    def _detect_image(self, pixels: np.ndarray, limits: Limits, tile_size: int) -> list[Detection]:
-        def detect_batch(images: list[np.ndarray]) -> list[list[Detection]]:
-            results = self.predictor.submit(images, False, limits)()
-            return list(map(partial(self._complete_detections, limits=limits), images, results))
+    def _build_empty_detections(self) -> Detections:
+        model = self.cfg.MODEL
+        shape = 0, model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, 3
+        masks, keypoints = (
+            [] if model.MASK_ON else None,
+            np.zeros(shape) if model.KEYPOINT_ON else None,
+        )
+        return Detections.from_arrays([], [], [], masks, keypoints)
+
+    def _detect_image(
+        self, pixels: np.ndarray, limits: DetectionLimits, tile_size: int
+    ) -> Detections:
+        def detect_batch(images: list[np.ndarray]) -> list[Detections]:
+            results = self.predictor.submit(images, limits)()
+            return list(map(partial(self._repeat_if_crowded, limits=limits), images, results))
 
         if not tile_size:
             return detect_batch([pixels])[0]
         return detect_in_tiles(detect_batch, pixels, tile_size, self.predictor.batch_size)
 
-    def _complete_detections(
-        self, pixels: np.ndarray, instances: Instances, limits: Limits
-    ) -> list[Detection]:
+    def _repeat_if_crowded(
+        self, pixels: np.ndarray, instances: Instances, limits: DetectionLimits
+    ) -> Detections:
         """Repeat the detection with higher limits for as long as `instances` reaches `limits`."""
         confident_score = min(self.recommended_threshold, 0.5)
         while higher := find_higher_limits(self.cfg, limits, instances.scores, confident_score):
-            limits, (instances,) = higher, self.predictor.submit([pixels], False, higher)()
-        return convert_to_detections(instances)
+            limits, (instances,) = higher, self.predictor.submit([pixels], higher)()
+        return Detections.from_instances(instances)
 
     def _resolve_tile_size(self, tile: Any) -> int:
         if tile is None:
@@ -305,11 +315,11 @@ class Detector:
             )
         return int(tile)
 
-    def _resolve_classes(self, classes: Any) -> set[int]:
+    def _resolve_classes(self, classes: Any) -> list[int]:
         """Return the indices of `classes`."""
         labels = range(len(self.class_names))
         if classes is None:
-            return set(labels)
+            return list(labels)
         classes = classes.tolist() if isinstance(classes, np.ndarray | torch.Tensor) else classes
         keys = list(classes) if is_collection(classes) else [classes]
         if unknown := [key for key in keys if key not in self.class_names and key not in labels]:
@@ -317,7 +327,7 @@ class Detector:
                 f"The model has no class {format_names(map(repr, unknown))}. Its {len(labels):,} "
                 f"classes are {format_names(self.class_names, 80)}."
             )
-        return {label for label in labels if label in keys or self.class_names[label] in keys}
+        return [label for label in labels if label in keys or self.class_names[label] in keys]
 
 
 def resolve_threshold(threshold: Any, recommended: float) -> float:

@@ -10,7 +10,8 @@ from matplotlib import ft2font
 from PIL import Image, ImageDraw, ImageFont
 
 from ..errors import escape_control_characters
-from .objects import Detection
+from ..evaluation.detections import Detections
+from ..ops.geometry import get_geometry
 
 _DEFAULT_FONT = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 
@@ -22,42 +23,40 @@ def get_class_colour(label: int) -> tuple[int, int, int]:
 
 
 def draw_detections(
-    pixels: np.ndarray, detections: list[Detection], class_names: list[str]
+    pixels: np.ndarray, detections: Detections, class_names: list[str]
 ) -> Image.Image:
     """Draw `detections` on a copy of an image.
 
     Args:
         pixels: uint8 [H, W, 3], RGB.
-        detections: in the image's coordinates, by descending score.
+        detections: in the image's coordinates, with box-local masks.
         class_names: by label. A name that no installed font covers is drawn as its label.
 
     Returns:
         An RGB image of the same size.
     """
-    image = Image.fromarray(pixels)
-    for detection in detections:
-        if detection.mask and detection.mask.pixels.size:
-            tint = Image.fromarray(detection.mask.pixels.astype(np.uint8) * 100)
-            image.paste(
-                get_class_colour(detection.label), (detection.mask.x, detection.mask.y), tint
-            )
+    image, geometry = Image.fromarray(pixels), get_geometry(detections.boxes)
+    labels, bounds = detections.labels.tolist(), geometry.get_bounds(detections.boxes).tolist()
+    for label, mask in zip(labels, detections.masks or ()):
+        if mask and mask.pixels.size:
+            tint = Image.fromarray(mask.pixels.astype(np.uint8) * 100)
+            image.paste(get_class_colour(label), (mask.x, mask.y), tint)
     image_draw = ImageDraw.Draw(image)
     size = min(max(round(max(image.size) / 60), 10), 32)
-    for detection in reversed(detections):  # the highest score last, so that it is on top
-        colour = get_class_colour(detection.label)
-        image_draw.rectangle(detection.box, outline=colour, width=max(size // 6, 1))
-        for x, y, _ in detection.keypoints or ():
+    for index in reversed(range(len(labels))):  # the highest score last, so that it is on top
+        label, score, box = labels[index], detections.scores[index], detections.boxes[index]
+        colour = get_class_colour(label)
+        geometry.draw_outline(image_draw, box.tolist(), outline=colour, width=max(size // 6, 1))
+        for x, y, _ in () if detections.keypoints is None else detections.keypoints[index].tolist():
             image_draw.circle((x, y), size / 5, colour)
-        name = escape_control_characters(class_names[detection.label])[:40]
+        name = escape_control_characters(class_names[label])[:40]
         if (font_file := _find_font(name)) is None:
-            name, font_file = f"class {detection.label}", _DEFAULT_FONT
-        text = name if detection.score is None else f"{name} {detection.score:.2f}"
+            name, font_file = f"class {label}", _DEFAULT_FONT
+        text = name if np.isnan(score) else f"{name} {score:.2f}"
         font = _load_font(font_file, size)
         width = font.getlength(text) + 4
-        x, y = (
-            max(min(detection.box[0], image.width - width), 0),
-            max(detection.box[1] - size - 3, 0),
-        )
+        left, top = bounds[index][:2]
+        x, y = max(min(left, image.width - width), 0), max(top - size - 3, 0)
         image_draw.rectangle((x, y, x + width, y + size + 3), fill=colour)
         image_draw.text((x + 2, y + size / 2 + 2), text, fill="black", font=font, anchor="lm")
     return image

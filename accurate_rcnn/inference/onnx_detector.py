@@ -1,7 +1,7 @@
 """`Detector` for a file that `export` wrote."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +10,16 @@ from detectron2.structures import Instances
 from ..config import get_default_config
 from ..data.holdout import History
 from ..errors import UserError
+from ..evaluation.detections import Detections
 from ..log import logger
+from ..modeling.limits import MODEL_LIMITS, DetectionLimits
 from .detector import Detector, Threshold, resolve_threshold
-from .limits import MODEL_LIMITS, Limits
-from .objects import Detection, OutputFields, convert_to_detections
 from .onnx_model import OnnxModel, read_onnx_file
-from .predictor import PendingResults, paste_box_masks
+from .predictor import PendingResults, Predictor
 
 
-class OnnxPredictor:
-    """`Predictor`'s interface. The graph's own threshold and limits cannot be exceeded."""
+class OnnxPredictor(Predictor):
+    """Runs an exported graph, whose own threshold and limits cannot be exceeded."""
 
     batch_size = 1
 
@@ -36,30 +36,14 @@ class OnnxPredictor:
             )
         return threshold
 
-    def predict_stream[Source](
-        self,
-        sources: Iterable[Source],
-        get_pixels: Callable[[Source], np.ndarray | None],
-        paste_masks: bool = False,
-        limits: Limits = MODEL_LIMITS,
-    ) -> Iterator[tuple[Source, Instances | None]]:
-        for source in sources:
-            pixels = get_pixels(source)
-            yield source, None if pixels is None else self._detect(pixels, paste_masks, limits)
+    def _is_asynchronous(self) -> bool:
+        return False
 
     def submit(
-        self,
-        images: Sequence[np.ndarray],
-        paste_masks: bool = False,
-        limits: Limits = MODEL_LIMITS,
+        self, images: Sequence[np.ndarray], limits: DetectionLimits = MODEL_LIMITS
     ) -> PendingResults:
-        return lambda: [self._detect(pixels, paste_masks, limits) for pixels in images]
-
-    def _detect(self, pixels: np.ndarray, paste_masks: bool, limits: Limits) -> Instances:
-        threshold = self.threshold if limits.threshold is None else limits.threshold
-        instances = self.model.detect(pixels)
-        instances = instances[instances.scores > self.require_threshold(threshold)]
-        return paste_box_masks(instances, "cpu") if paste_masks else instances
+        threshold = self.require_threshold(float(limits.get_score_threshold(self.threshold)))
+        return lambda: [self.model.detect(pixels, threshold) for pixels in images]
 
 
 class OnnxDetector(Detector):
@@ -82,13 +66,14 @@ class OnnxDetector(Detector):
         cfg.INPUT.TILE_SIZE = int(metadata.get("tile_size", 0))
         cfg.TEST.DETECTIONS_PER_IMAGE = int(metadata["max_detections"])
         cfg.MODEL.MASK_ON = self.model.has_masks
-        self._fields, self._has_reached_limit = OutputFields(self.model.has_masks, 0), False
+        self._has_reached_limit = False
 
-    def _complete_detections(
-        self, pixels: np.ndarray, instances: Instances, limits: Limits
-    ) -> list[Detection]:
+    def _repeat_if_crowded(
+        self, pixels: np.ndarray, instances: Instances, limits: DetectionLimits
+    ) -> Detections:
+        """The graph's limits are fixed, so this only logs the first crowded image."""
         limit = self.cfg.TEST.DETECTIONS_PER_IMAGE
         if (instances.scores >= self.threshold).sum() >= limit > 0 and not self._has_reached_limit:
             logger.info(f"An image may have more objects than the file's {limit}. Add --tile.")
             self._has_reached_limit = True
-        return convert_to_detections(instances)
+        return Detections.from_instances(instances)

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from PIL import Image
 
 from ..errors import UserError
+from ..modeling.adapters.masks import postprocess_instances
 
 # ONNX Runtime reports to its maker by default, and reads this variable when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -85,19 +86,21 @@ class OnnxModel:
             values = values.round().clip(0, 2**16 - 1)
         return values.astype(self.dtype)[pixels]
 
-    def detect(self, pixels: np.ndarray) -> Instances:
-        """Return the `Instances` in uint8 [H, W, 3] RGB `pixels`, in its own pixels."""
+    def detect(self, pixels: np.ndarray, threshold: float = -1.0) -> Instances:
+        """Return the `Instances` with a score above `threshold` in uint8 [H, W, 3] RGB `pixels`."""
         image, factors = self.fit_image(pixels)
         outputs = self._session.run(None, {"image": self.convert_to_input(image)})
         boxes, scores, classes, *masks = map(torch.from_numpy, outputs)
-        instances = Instances(pixels.shape[:2], scores=scores, pred_classes=classes)
-        instances.pred_boxes = Boxes(boxes / torch.tensor(factors * 2))
-        instances.pred_boxes.clip(instances.image_size)
-        if masks and masks[0].dtype == torch.bool:
+        size, boxes = pixels.shape[:2], Boxes(boxes / torch.tensor(factors * 2))
+        instances = Instances(size, pred_boxes=boxes, scores=scores, pred_classes=classes)
+        if masks and masks[0].dtype == torch.bool:  # pasted by the graph
             instances.pred_masks = masks[0]
-        elif masks:
-            instances.box_masks = masks[0][:, None]
-        return instances[instances.pred_boxes.nonempty()]  # a padding row's box is empty
+            instances.pred_boxes.clip(size)
+            return instances[(scores > threshold) & instances.pred_boxes.nonempty()]
+        if masks:
+            instances.pred_masks = masks[0][:, None]
+        # This also drops the padding rows, whose boxes are empty.
+        return postprocess_instances(instances[scores > threshold], size)
 
 
 def read_onnx_file(path: Path) -> onnx.ModelProto:

@@ -57,13 +57,10 @@ def open_csv_writer(path: Path) -> Iterator[Writer]:
     def write(result: Result) -> None:
         frame = result.frame
         leading_cells = [escape_formula(frame.source.path), frame.frame_index, frame.status]
+        scores, boxes = result.detections.scores.tolist(), result.detections.boxes.tolist()
         rows = [
-            [
-                escape_formula(result.class_names[detection.label]),
-                round(detection.score or 0, 4),
-                *round_coordinates(detection.box),
-            ]
-            for detection in result.detections
+            [escape_formula(name), round(score, 4), *round_coordinates(box)]
+            for name, score, box in zip(result.get_detected_names(), scores, boxes)
         ]
         append(_format_rows([leading_cells + row for row in rows or [[None] * 6]]))
 
@@ -123,20 +120,19 @@ def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
                 "height": height,
             }
         )
-        for detection in result.detections:
-            x1, y1, x2, y2 = detection.box
+        detections = result.detections
+        for index, (x1, y1, x2, y2) in enumerate(detections.boxes.tolist()):
+            mask = detections.masks[index] if detections.masks else None
             annotations.append(
                 {
                     "id": annotations.count + 1,
                     "image_id": images.count,
-                    "category_id": detection.label + 1,
+                    "category_id": int(detections.labels[index]) + 1,
                     "bbox": round_coordinates([x1, y1, x2 - x1, y2 - y1]),
-                    "area": int(detection.mask.pixels.sum())
-                    if detection.mask
-                    else round((x2 - x1) * (y2 - y1), 2),
+                    "area": int(mask.pixels.sum()) if mask else round((x2 - x1) * (y2 - y1), 2),
                     "iscrowd": 0,
-                    "segmentation": detection.mask.to_polygons() if detection.mask else [],
-                    "score": round(detection.score or 0, 4),
+                    "segmentation": mask.to_polygons() if mask else [],
+                    "score": round(float(detections.scores[index]), 4),
                 }
             )
 

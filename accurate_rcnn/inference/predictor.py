@@ -1,9 +1,9 @@
-"""From decoded images to `Instances` on the host, with the GPU working ahead of the caller."""
+"""Batched, asynchronous inference from decoded images to `Instances` on the host."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from functools import partial
 from itertools import batched
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.layers import paste_masks_in_image
-from detectron2.modeling import GeneralizedRCNN, detector_postprocess
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Instances
 from torch import Tensor
 
 from ..data.mapper import Mapper
 from ..graphs import GraphedDetections
-from ..modeling.rcnn import rename_to_box_masks
+from ..modeling import PaddedDetector
+from ..modeling.adapters.masks import postprocess_instances
+from ..modeling.introspection import can_bypass, can_run_padded
+from ..modeling.limits import MODEL_LIMITS, DetectionLimits, copy_with_limits, get_score_threshold
 from ..ops.resize import resize_like_pillow
-from ..structures import PaddedBatch, round_up
+from ..structures import PaddedBatch, collate_examples, round_up
 from ..transfer import HostCopy
-from .limits import MODEL_LIMITS, Limits, apply_limits, get_score_threshold
 
 _GPU_BATCH_SIZE = 8
 # Beyond these, resizing on the GPU needs too much memory or exceeds its kernel's filter width.
@@ -58,14 +59,13 @@ class Predictor:
         self,
         sources: Iterable[Source],
         get_pixels: Callable[[Source], np.ndarray | None],
-        paste_masks: bool = False,
-        limits: Limits = MODEL_LIMITS,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> Iterator[tuple[Source, Instances | None]]:
         """Predict on `sources` in order. On a GPU, the next batch runs while the caller uses one.
 
         Args:
             get_pixels: returns a source's uint8 [H, W, 3] RGB image, or None.
-            paste_masks, limits: see `submit`.
+            limits: see `submit`.
 
         Yields:
             Each source with its result, or with None if it has no pixels.
@@ -81,52 +81,52 @@ class Predictor:
 
         for batch in batched(sources, self.batch_size):
             images = list(map(get_pixels, batch))
-            collect = self.submit([x for x in images if x is not None], paste_masks, limits)
+            collect = self.submit([x for x in images if x is not None], limits)
             queue.append((batch, [x is not None for x in images], collect))
-            yield from drain(1 if self.graphs.is_usable() else 0)
+            yield from drain(1 if self._is_asynchronous() else 0)
         yield from drain(0)
+
+    def _is_asynchronous(self) -> bool:
+        return self.graphs.is_usable()
 
     @torch.no_grad()
     def submit(
-        self,
-        images: Sequence[np.ndarray],
-        paste_masks: bool = False,
-        limits: Limits = MODEL_LIMITS,
+        self, images: Sequence[np.ndarray], limits: DetectionLimits = MODEL_LIMITS
     ) -> PendingResults:
         """Start inference on `images`.
 
         Args:
             images: each uint8 [H, W, 3], RGB.
-            paste_masks: return `pred_masks`, bool Tensor[D, H, W]. Otherwise the masks are
-                `box_masks`, Tensor[D, 1, S, S] of probabilities within each box.
             limits: replace the model's own for this call.
 
         Returns:
             A function that waits for each image's `Instances`, on the CPU and at its original size.
+            Only box-local masks leave the device; `pred_masks` is built from them when it is read.
         """
         sizes = list(map(self._get_resized_size, images))
-        # A graph has the model's own limits fixed, so its results can only be filtered.
-        is_lower = limits.threshold is not None and limits.threshold < self.threshold
+        threshold = limits.get_score_threshold(self.threshold)
+        # A graph has the model's own limits as constants, so its results can only be filtered.
+        fits_graph = threshold >= self.threshold and not limits.detection_count
         with _locks.setdefault(self.model, threading.Lock()):
-            uses_graphs = not (is_lower or limits.detection_count) and self.graphs.is_usable()
+            uses_graphs = fits_graph and self.graphs.is_usable()
             groups: dict[Hashable, list[int]] = defaultdict(list)
             for index, size in enumerate(sizes):
                 groups[self._get_graph_group(size) if uses_graphs else size].append(index)
-            run_batch = self._submit_batch if uses_graphs else self._run_without_graphs
-            with nullcontext() if uses_graphs else apply_limits(self.model, limits):
-                pending = [
-                    (indices, run_batch([images[i] for i in indices], [sizes[i] for i in indices]))
-                    for group in groups.values()
-                    for indices in batched(group, self.batch_size)
-                ]
+            run_batch: Any = (
+                self._replay_graph if uses_graphs else partial(self._run_eagerly, limits=limits)
+            )
+            pending = [
+                (indices, run_batch([images[i] for i in indices], [sizes[i] for i in indices]))
+                for group in groups.values()
+                for indices in batched(group, self.batch_size)
+            ]
         original_sizes = [pixels.shape[:2] for pixels in images]
 
         def collect() -> list[Instances]:
             results = {i: x for indices, wait in pending for i, x in zip(indices, wait())}
-            return [
-                self._postprocess(results[index], size, paste_masks, limits.threshold)
-                for index, size in enumerate(original_sizes)
-            ]
+            if limits.score_threshold is not None:
+                results = {i: raw[raw.scores > threshold] for i, raw in results.items()}
+            return [postprocess_instances(results[i], x) for i, x in enumerate(original_sizes)]
 
         return collect
 
@@ -141,7 +141,7 @@ class Predictor:
             return tuple(round_up(side, self.model.backbone.size_divisibility) for side in size)
         return size[0] > size[1]
 
-    def _submit_batch(
+    def _replay_graph(
         self, images: list[np.ndarray], sizes: list[tuple[int, int]]
     ) -> PendingResults:
         if self.graphs.is_usable():
@@ -152,26 +152,39 @@ class Predictor:
             if detections is not None:
                 copy = HostCopy(detections)
                 return lambda: copy.wait().to_instances(sizes)
-        return self._run_without_graphs(images, sizes)
+        return self._run_eagerly(images, sizes)
 
-    def _run_without_graphs(
-        self, images: list[np.ndarray], sizes: list[tuple[int, int]]
+    def _run_eagerly(
+        self,
+        images: list[np.ndarray],
+        sizes: list[tuple[int, int]],
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> PendingResults:
+        """Images of different `sizes` run one at a time, so that no padding changes a result."""
         examples = [{"image": self._mapper.prepare(pixels)[0]} for pixels in images]
         results = [
             result.to("cpu")
             for batch in batched(examples, len(examples) if len(set(sizes)) == 1 else 1)
-            for result in self._run_eagerly(list(batch))
+            for result in self._run_model(list(batch), limits)
         ]
         return lambda: results
 
-    def _run_eagerly(self, examples: list[dict[str, Any]]) -> list[Instances]:
-        if isinstance(self.model, GeneralizedRCNN):
-            return self.model.inference(examples, do_postprocess=False)
-        return [result["instances"] for result in self.model(examples)]
+    def _run_model(
+        self, examples: list[dict[str, Any]], limits: DetectionLimits
+    ) -> list[Instances]:
+        model = self.model
+        if can_bypass(model, PaddedDetector, "inference", "detect") and can_run_padded(model):
+            detections = model.detect(
+                collate_examples(examples, **model.get_collate_options()), limits
+            )
+            return detections.to_instances([tuple(x["image"].shape[1:]) for x in examples])
+        model = copy_with_limits(model, limits)
+        if isinstance(model, GeneralizedRCNN):
+            return model.inference(examples, do_postprocess=False)
+        return [result["instances"] for result in model(examples)]
 
     def _build_batch(self, images: list[np.ndarray], sizes: list[tuple[int, int]]) -> PaddedBatch:
-        """Each image gets the canvas that it would have alone."""
+        """Pad `images` on the device. Each has the canvas that it would have in a batch of one."""
         image_sizes = torch.tensor(sizes)
         canvas_sizes = round_up(image_sizes, self.model.backbone.size_divisibility)
         shape = len(images), *canvas_sizes.amax(0).tolist(), 3
@@ -198,25 +211,8 @@ class Predictor:
         )
 
     def _upload(self, array: np.ndarray) -> Tensor:
-        """Through pinned memory, since any other copy waits for the work that is queued."""
+        """Copy through pinned memory, because a copy from pageable memory blocks the host."""
         device, dtype = self.model.device, getattr(torch, array.dtype.name)
         staging = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
         staging.numpy()[...] = array
         return staging.to(device, non_blocking=True)
-
-    def _postprocess(
-        self, raw: Instances, size: tuple[int, ...], paste_masks: bool, threshold: float | None
-    ) -> Instances:
-        raw = raw if threshold is None else raw[raw.scores > threshold]
-        result = detector_postprocess(rename_to_box_masks(raw), *size)
-        return paste_box_masks(result, self.model.device) if paste_masks else result
-
-
-def paste_box_masks(instances: Instances, device: torch.device | str) -> Instances:
-    """Replace any `box_masks` of `instances` by `pred_masks`, pasted on `device`, and return it."""
-    if instances.has("box_masks"):
-        masks, boxes = instances.box_masks[:, 0], instances.pred_boxes.tensor
-        pasted = paste_masks_in_image(masks.to(device), boxes.to(device), instances.image_size)
-        instances.remove("box_masks")
-        instances.pred_masks = pasted.bool().cpu()
-    return instances

@@ -12,9 +12,9 @@ from detectron2.structures import Instances
 from PIL import Image
 
 from ..errors import UserError
+from ..evaluation.detections import Detections
 from .drawing import draw_detections
 from .inputs import Frame
-from .objects import Detection, OutputFields, convert_to_instances
 
 if TYPE_CHECKING:
     import supervision
@@ -27,7 +27,7 @@ def round_coordinates(values: Iterable[float]) -> list[float]:
 
 
 class Result:
-    """What `Detector.predict` yields for one image or frame.
+    """One image or frame of `Detector.predict`, with its detections.
 
     Attributes:
         path: the file as it was specified, "camera:N", or None for an image in memory.
@@ -36,28 +36,25 @@ class Result:
         class_names: by class index.
     """
 
-    def __init__(
-        self,
-        frame: Frame,
-        detections: list[Detection],
-        class_names: list[str],
-        fields: OutputFields,
-    ) -> None:
+    def __init__(self, frame: Frame, detections: Detections, class_names: list[str]) -> None:
         self.frame, self.detections, self.class_names = frame, detections, class_names
         self.path = frame.source.path or None
         self.frame_index, self.status = frame.frame_index, frame.status
         self._size = () if frame.pixels is None else frame.pixels.shape[:2]
-        self._fields = fields
 
     @cached_property
     def instances(self) -> Instances:
-        """On the CPU and in the image's pixels, best first. Masks are pasted on first access."""
-        return convert_to_instances(self.detections, self._size or (0, 0), self._fields)
+        """On the CPU and in the image's pixels, best first. `pred_masks` is built when read."""
+        return self.detections.to_instances(self._size or (0, 0))
 
     @property
     def image(self) -> Image.Image:
         """The upright RGB image that the model received."""
         return Image.fromarray(self._get_pixels())
+
+    def get_detected_names(self) -> list[str]:
+        """Return the class name of each detection."""
+        return [self.class_names[label] for label in self.detections.labels]
 
     def plot(self) -> Image.Image:
         """Return a copy of `image` with the detections drawn."""
@@ -69,7 +66,7 @@ class Result:
         if self.frame_index is not None:
             record["frame"] = self.frame_index
         record |= dict(zip(("height", "width"), self._size))
-        return record | {"detections": list(map(self._serialize_detection, self.detections))}
+        return record | {"detections": self._serialize_detections()}
 
     def to_json(self) -> str:
         """Return `to_dict()` as one line of JSON."""
@@ -83,17 +80,16 @@ class Result:
             error.add_note("`to_supervision` needs it: pip install supervision")
             raise
         instances = self.instances
-        names = [self.class_names[detection.label] for detection in self.detections]
         return supervision.Detections(
             xyxy=instances.pred_boxes.tensor.numpy(),
             mask=instances.pred_masks.numpy() if instances.has("pred_masks") else None,
             confidence=instances.scores.numpy(),
             class_id=instances.pred_classes.numpy(),
-            data={"class_name": np.array(names, str)},
+            data={"class_name": np.array(self.get_detected_names(), str)},
         )
 
     def __repr__(self) -> str:
-        counts = Counter(self.class_names[detection.label] for detection in self.detections)
+        counts = Counter(self.get_detected_names())
         frame = "" if self.frame_index is None else f", frame_index={self.frame_index}"
         status = "" if self.status == "ok" else f", status={self.status!r}"
         return f"Result(path={self.path!r}{frame}{status}, counts={dict(counts.most_common())})"
@@ -112,12 +108,12 @@ class Result:
             raise UserError(f"The result has no image, since its status is {self.status}")
         return self.frame.pixels
 
-    def _serialize_detection(self, detection: Detection) -> dict[str, Any]:
-        entry = {
-            "class": self.class_names[detection.label],
-            "score": round(detection.score or 0, 6),
-            "box": round_coordinates(detection.box),
-        }
-        if detection.keypoints:
-            entry["keypoints"] = list(map(round_coordinates, detection.keypoints))
-        return entry | ({"mask": detection.mask.to_rle(*self._size)} if detection.mask else {})
+    def _serialize_detections(self) -> list[dict[str, Any]]:
+        detections, entries = self.detections.encode_masks(self._size), []
+        rows = zip(self.get_detected_names(), detections.scores.tolist(), detections.boxes.tolist())
+        for index, (name, score, box) in enumerate(rows):
+            entry = {"class": name, "score": round(score, 6), "box": round_coordinates(box)}
+            if (keypoints := detections.keypoints) is not None:
+                entry["keypoints"] = list(map(round_coordinates, keypoints[index].tolist()))
+            entries.append(entry | ({"mask": detections.masks[index]} if detections.masks else {}))
+        return entries

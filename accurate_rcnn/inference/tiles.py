@@ -1,26 +1,30 @@
-"""Detection in overlapping tiles, for objects that vanish when a large image is scaled down."""
+"""Detection in overlapping tiles, for objects that are too small in a downscaled image."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import torch
-from torchvision.ops import batched_nms
 
+from ..evaluation.detections import Detections
 from ..ops.eiou import area, intersection
-from .objects import Detection
+from ..ops.geometry import get_geometry
 
 _OVERLAP_FRACTION = 0.25
 # A box within this fraction of the tile size from a tile's inner edge counts as truncated.
 _EDGE_FRACTION = 0.01
 _DUPLICATE_THRESHOLD = 0.5
+# Two fragments are one object if they touch and share this fraction of one side.
+_SHARED_SIDE_FRACTION = 0.7
 
-Detect = Callable[[list[np.ndarray]], list[list[Detection]]]
+Detect = Callable[[list[np.ndarray]], list[Detections]]
 
 
 def detect_in_tiles(
     detect: Detect, pixels: np.ndarray, tile_size: int, batch_size: int = 1
-) -> list[Detection]:
+) -> Detections:
     """Detect in the downscaled image and in overlapping tiles, and merge the results.
 
     Args:
@@ -38,35 +42,25 @@ def detect_in_tiles(
         return overview
     overlap = tile_size * _OVERLAP_FRACTION
     # An object smaller than the overlap is complete in some tile, at a higher resolution.
-    complete = [detection for detection in overview if max(_get_box_size(detection)) > overlap]
-    fragments = []
+    complete, fragments = [overview[_get_sides(overview).max(1) > overlap]], []
     corners = [
         (x, y)
         for y in _compute_tile_starts(height, tile_size)
         for x in _compute_tile_starts(width, tile_size)
     ]
-    for batch_start in range(0, len(corners), batch_size):
-        batch = corners[batch_start : batch_start + batch_size]
-        for (x, y), tile_detections in zip(
-            batch, detect([pixels[y : y + tile_size, x : x + tile_size] for x, y in batch])
-        ):
-            for detection in (detection.translate(x, y) for detection in tile_detections):
-                truncated_axes = [
-                    axis
-                    for axis, start in enumerate((x, y))
-                    if _is_truncated(detection, axis, start, tile_size, (width, height)[axis])
-                ]
-                if not truncated_axes:
-                    complete.append(detection)
-                elif all(
-                    _get_box_size(detection)[axis] > overlap * (1 - 4 * _EDGE_FRACTION)
-                    for axis in truncated_axes
-                ):
-                    fragments.append(detection)
-    complete = _suppress_duplicates(complete)
-    return _suppress_duplicates(
-        complete + _merge_fragments(_drop_covered_fragments(fragments, complete))
-    )
+    for batch in batched(corners, batch_size):
+        tiles = [pixels[y : y + tile_size, x : x + tile_size] for x, y in batch]
+        for corner, detections in zip(batch, detect(tiles)):
+            detections = detections.translate(*corner)
+            is_truncated = _find_truncated(detections, np.array(corner), tile_size, (width, height))
+            is_whole = ~is_truncated.any(1)
+            # A shorter fragment lies within the overlap, so another tile has all of it.
+            is_long = _get_sides(detections) > overlap * (1 - 4 * _EDGE_FRACTION)
+            complete.append(detections[is_whole])
+            fragments.append(detections[~is_whole & (is_long | ~is_truncated).all(1)])
+    unique = _suppress_duplicates(Detections.concatenate(complete))
+    merged = _merge_fragments(_drop_covered_fragments(Detections.concatenate(fragments), unique))
+    return _suppress_duplicates(Detections.concatenate([unique, *merged]))
 
 
 def count_passes(height: int, width: int, tile_size: int) -> int:
@@ -80,72 +74,65 @@ def _compute_tile_starts(length: int, tile_size: int) -> list[int]:
     return np.linspace(0, max(length - tile_size, 0), count).round().astype(int).tolist()
 
 
-def _get_box_size(detection: Detection) -> tuple[float, float]:
-    return detection.box[2] - detection.box[0], detection.box[3] - detection.box[1]
+def _get_bounds(detections: Detections) -> np.ndarray:
+    return get_geometry(detections.boxes).get_bounds(detections.boxes)
 
 
-def _is_truncated(detection: Detection, axis: int, start: int, tile_size: int, length: int) -> bool:
-    margin, end = tile_size * _EDGE_FRACTION, start + tile_size
-    return (start > 0 and detection.box[axis] < start + margin) or (
-        end < length and detection.box[axis + 2] > end - margin
-    )
+def _get_sides(detections: Detections) -> np.ndarray:
+    """Return [N, 2], the width and height of each detection."""
+    bounds = _get_bounds(detections)
+    return bounds[:, 2:] - bounds[:, :2]
 
 
-def _stack_boxes_and_labels(detections: list[Detection]) -> tuple[torch.Tensor, torch.Tensor]:
-    boxes = torch.tensor([detection.box for detection in detections], dtype=torch.float64).view(
-        -1, 4
-    )
-    return boxes, torch.tensor([detection.label for detection in detections], dtype=torch.long)
+def _find_truncated(
+    detections: Detections, start: np.ndarray, tile_size: int, image_sides: tuple[int, int]
+) -> np.ndarray:
+    """Return bool [N, 2]: whether each box touches an inner edge of the tile, along x and y."""
+    bounds, margin, end = _get_bounds(detections), tile_size * _EDGE_FRACTION, start + tile_size
+    touches_start = (start > 0) & (bounds[:, :2] < start + margin)
+    return touches_start | ((end < image_sides) & (bounds[:, 2:] > end - margin))
 
 
-def _suppress_duplicates(detections: list[Detection]) -> list[Detection]:
-    boxes, labels = _stack_boxes_and_labels(detections)
-    scores = boxes.new_tensor([detection.score for detection in detections])
-    return [detections[index] for index in batched_nms(boxes, scores, labels, _DUPLICATE_THRESHOLD)]
+def _suppress_duplicates(detections: Detections) -> Detections:
+    arrays = detections.boxes, detections.scores, detections.labels
+    boxes, scores, labels = map(torch.from_numpy, arrays)
+    kept = get_geometry(boxes).suppress(boxes, scores, _DUPLICATE_THRESHOLD, 0.0, labels)
+    return detections[kept.numpy()]
 
 
-def _drop_covered_fragments(
-    fragments: list[Detection], complete: list[Detection]
-) -> list[Detection]:
+def _drop_covered_fragments(fragments: Detections, complete: Detections) -> Detections:
     """Return the `fragments` that no `complete` detection of their class mostly covers."""
-    boxes, labels = _stack_boxes_and_labels(complete)
-    return [
-        detection
-        for detection, box in zip(fragments, _stack_boxes_and_labels(fragments)[0])
-        if not (
-            intersection(box, boxes[labels == detection.label]) > _DUPLICATE_THRESHOLD * area(box)
-        ).any()
+    boxes, labels = torch.from_numpy(_get_bounds(complete)), torch.from_numpy(complete.labels)
+    is_covered = [
+        bool((intersection(box, boxes[labels == label]) > _DUPLICATE_THRESHOLD * area(box)).any())
+        for box, label in zip(torch.from_numpy(_get_bounds(fragments)), fragments.labels.tolist())
     ]
+    return fragments[~np.array(is_covered, bool)]
 
 
-def _merge_fragments(fragments: list[Detection]) -> list[Detection]:
-    """Merge the `fragments` that overlap and have the same extent along the tile edge."""
-    merged: list[Detection] = []
-    for detection in fragments:
-        while other := next((other for other in merged if _is_same_object(detection, other)), None):
-            merged = [fragment for fragment in merged if fragment is not other]
-            box = (
-                *map(min, detection.box[:2], other.box[:2]),
-                *map(max, detection.box[2:], other.box[2:]),
+def _merge_fragments(fragments: Detections) -> list[Detections]:
+    """Merge the `fragments` of each object. Returns one single-row `Detections` per object."""
+    merged: list[Detections] = []
+    for row in range(len(fragments)):
+        current = fragments[[row]]
+        while other := next((x for x in merged if _is_same_object(current, x)), None):
+            merged = [x for x in merged if x is not other]
+            boxes = np.concatenate([current.boxes, other.boxes])
+            current = replace(
+                current,
+                boxes=get_geometry(boxes).enclose(boxes),
+                scores=np.maximum(current.scores, other.scores),
+                masks=current.masks and other.masks and [current.masks[0].union(other.masks[0])],
             )
-            mask = detection.mask and other.mask and detection.mask.union(other.mask)
-            detection = detection._replace(
-                box=box, score=max(detection.score or 0, other.score or 0), mask=mask
-            )
-        merged.append(detection)
+        merged.append(current)
     return merged
 
 
-def _is_same_object(first: Detection, second: Detection) -> bool:
-    overlap_fractions = []
-    for axis in (0, 1):
-        lows, highs = (
-            (first.box[axis], second.box[axis]),
-            (first.box[axis + 2], second.box[axis + 2]),
-        )
-        overlap_fractions.append(
-            (min(highs) - max(lows)) / min(_get_box_size(first)[axis], _get_box_size(second)[axis])
-        )
-    return (
-        first.label == second.label and min(overlap_fractions) > 0 and max(overlap_fractions) > 0.7
-    )
+def _is_same_object(first: Detections, second: Detections) -> bool:
+    if first.labels[0] != second.labels[0]:
+        return False
+    (x1, y1, x2, y2), (u1, v1, u2, v2) = (_get_bounds(x)[0].tolist() for x in (first, second))
+    shared_width = (min(x2, u2) - max(x1, u1)) / min(x2 - x1, u2 - u1)
+    shared_height = (min(y2, v2) - max(y1, v1)) / min(y2 - y1, v2 - v1)
+    smaller, larger = sorted([shared_width, shared_height])
+    return smaller > 0 and larger > _SHARED_SIDE_FRACTION

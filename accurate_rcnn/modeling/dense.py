@@ -1,4 +1,4 @@
-"""What RetinaNet and FCOS share: the head's options, the focal loss and the choice of detections.
+"""The base of RetinaNet and FCOS: head options, focal loss and selection of detections.
 
 Glossary:
     N: images in the batch
@@ -27,14 +27,12 @@ from ..ops.boxes import gather_boxes
 from ..ops.geometry import AXIS_ALIGNED
 from ..structures import GroundTruth, PaddedBatch, PaddedDetections, TrainingOutputs
 from .anchors import AnchorGrid
+from .limits import DetectionLimits
 from .padded import Examples, PaddedDetector
-
-# For each level. The memory of NMS on a GPU grows with the square of this.
-_MAX_CANDIDATE_COUNT = 6000
 
 
 class Targets(NamedTuple):
-    """What each anchor learns."""
+    """The training target of each anchor."""
 
     labels: Tensor  # [N, A] 1 (positive), 0 (negative) or -1 (ignored)
     gt_indices: Tensor  # [N, A] the object of each positive anchor
@@ -49,7 +47,7 @@ class Matches(NamedTuple):
 
 
 class PaddedDenseDetector(PaddedDetector):
-    """The padded stages of a `DenseDetector`. It runs as the stock class if a step is overridden.
+    """The padded stages of a `DenseDetector`. An overridden step makes it run as stock.
 
     Args:
         nms_power: the exponent of the centerness in the NMS's EIoU. 0 compares by IoU.
@@ -125,7 +123,7 @@ class PaddedDenseDetector(PaddedDetector):
         return logits.sigmoid()
 
     def _run_padded_stages(
-        self, batch: PaddedBatch, training: bool, proposals: Any
+        self, batch: PaddedBatch, training: bool, proposals: Any, limits: DetectionLimits
     ) -> tuple[Any, Any]:
         if batch.canvas_sizes is not None:
             raise UserError("A one-stage head cannot ignore a margin. Set `canvas_sizes` to None.")
@@ -138,7 +136,7 @@ class PaddedDenseDetector(PaddedDetector):
         ]
         if training:
             return self._compute_dense_losses(predictions, grid, batch.get_ground_truth()), None
-        return self._select_detections(predictions, grid, batch.image_sizes), None
+        return self._select_detections(predictions, grid, batch.image_sizes, limits), None
 
     def _compute_dense_losses(
         self, predictions: list[list[Tensor]], grid: AnchorGrid, objects: GroundTruth
@@ -170,16 +168,16 @@ class PaddedDenseDetector(PaddedDetector):
         )
 
     def _select_detections(
-        self, predictions: list[list[Tensor]], grid: AnchorGrid, image_sizes: Tensor
+        self,
+        predictions: list[list[Tensor]],
+        grid: AnchorGrid,
+        image_sizes: Tensor,
+        limits: DetectionLimits,
     ) -> PaddedDetections:
         """As stock: each level's best pairs of an anchor and a class, then NMS by class."""
-        limit, class_count = self.test_topk_candidates, self.num_classes
-        best = [
-            F.pad(self._compute_scores(*outputs).flatten(1), (0, limit), value=-math.inf).topk(
-                limit
-            )
-            for outputs in zip(*predictions)
-        ]
+        limit, class_count = limits.get_candidate_count(self.test_topk_candidates), self.num_classes
+        levels = (self._compute_scores(*outputs).flatten(1) for outputs in zip(*predictions))
+        best = [F.pad(scores, (0, limit), value=-math.inf).topk(limit) for scores in levels]
         scores, indices = (torch.stack(field, 1) for field in zip(*best))
         anchor_indices = indices // class_count + grid.starts[:, None]
         anchor_indices = torch.where(scores >= 0, anchor_indices, 0).flatten(1)
@@ -187,14 +185,15 @@ class PaddedDenseDetector(PaddedDetector):
         deltas = gather_boxes(torch.cat(predictions[1], 1), anchor_indices)
         anchors = grid.compute_boxes(grid.locate(anchor_indices))
         boxes = self.geometry.decode(deltas, anchors, self.box2box_transform)
-        is_candidate = (scores > self.test_score_thresh) & boxes.sum(2).isfinite()
+        threshold = limits.get_score_threshold(self.test_score_thresh)
+        is_candidate = (scores > threshold) & boxes.sum(2).isfinite()
         boxes = torch.where(is_candidate[..., None], boxes, 0.0)
         kept, is_valid = get_backend(boxes.device).select_by_nms(
             _separate_classes(boxes, classes, class_count)[:, None],
             torch.where(is_candidate, scores, -math.inf)[:, None],
             self.test_nms_thresh,
             self.nms_power,
-            self.max_detections_per_image,
+            limits.detection_count or self.max_detections_per_image,
         )
         return PaddedDetections(
             self.geometry.clip(gather_boxes(boxes, kept), image_sizes) * is_valid[..., None],
@@ -227,11 +226,6 @@ def _separate_classes(boxes: Tensor, classes: Tensor, class_count: int) -> Tenso
     span = coordinates.amax(1) - coordinates.amin(1) + 1
     cells = torch.stack([classes % side, classes // side] * 2, 2)
     return boxes + cells * span[:, None, None]
-
-
-def compute_candidate_count(detection_count: int) -> int:
-    """Return the `TOPK_CANDIDATES_TEST` for `detection_count`, in stock's ratio of 1000 to 100."""
-    return min(10 * detection_count, _MAX_CANDIDATE_COUNT)
 
 
 def is_one_stage(cfg: CfgNode) -> bool:

@@ -24,6 +24,7 @@ from ..structures import PaddedDetections, TrainingOutputs
 from .adapters.fast_rcnn import OutputLayersAdapter, Predictions
 from .box_loss import BoxLoss
 from .introspection import can_capture_children
+from .limits import MODEL_LIMITS, DetectionLimits
 
 
 class AccurateOutputLayers(OutputLayersAdapter):
@@ -142,7 +143,12 @@ class AccurateOutputLayers(OutputLayersAdapter):
         return probabilities * predictions[2].sigmoid().sqrt()[..., None]
 
     def select_detections(
-        self, boxes: Tensor, scores: Tensor, is_valid: Tensor, image_sizes: Tensor
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        is_valid: Tensor,
+        image_sizes: Tensor,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> tuple[PaddedDetections, Tensor]:
         """Apply the score threshold, NMS within each class, the limit and box voting.
 
@@ -162,10 +168,11 @@ class AccurateOutputLayers(OutputLayersAdapter):
         boxes = (
             self.geometry.clip(boxes, image_sizes).transpose(1, 2).expand(-1, class_count, -1, -1)
         )
-        limit = self.test_topk_per_image
+        limit = limits.detection_count or self.test_topk_per_image
+        threshold = limits.get_score_threshold(self.test_score_thresh)
         kept, is_kept = get_backend(boxes.device).select_by_nms(
             boxes,
-            torch.where(scores > self.test_score_thresh, scores, -math.inf),
+            torch.where(scores > threshold, scores, -math.inf),
             self.test_nms_thresh,
             0.0,
             limit if limit >= 0 else class_count * roi_count,

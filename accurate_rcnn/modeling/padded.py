@@ -1,4 +1,4 @@
-"""What the one-stage and the two-stage models share: the padded interface and its backend."""
+"""The base of the one-stage and two-stage models: the padded interface and its backend."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +7,19 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import ImageList
 from torch import Tensor, nn
 
 from ..backends import Backend, BackendSelector, load_backend, use_backend
 from ..backends.base import compute_region_mask
 from ..errors import UserError
 from ..structures import PaddedBatch, PaddedDetections, TrainingOutputs, collate_examples
+from .adapters.examples import convert_to_examples
+from .adapters.masks import postprocess_instances
 from .canvas import Canvas, FeaturePyramid
 from .fpn import can_ignore_margin
 from .introspection import can_run_padded, inherits_methods
+from .limits import MODEL_LIMITS, DetectionLimits, copy_with_limits
 from .precision import resolve_dtype
 from .verification import verify_backend
 
@@ -34,7 +37,6 @@ class PaddedDetector(nn.Module):
     device: torch.device
     pixel_mean: Tensor
     pixel_std: Tensor
-    _postprocess = staticmethod(GeneralizedRCNN._postprocess)
 
     def __init__(self, *, precision: str = "auto", backend: str = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -86,45 +88,54 @@ class PaddedDetector(nn.Module):
 
     def compute_losses(self, batch: PaddedBatch) -> dict[str, Tensor]:
         """Return the scalar losses by name, for a batch from `collate_examples`."""
-        return self._run(self._convert_inputs(batch, training=True), training=True).losses
+        return self._run(batch, training=True).losses
 
     def compute_training_outputs(self, inputs: Examples | PaddedBatch) -> TrainingOutputs:
         """Return the losses, and the statistics that `forward` would log."""
         if not inherits_methods(self, PaddedDetector, "compute_losses"):
             return TrainingOutputs(self.compute_losses(self._collate(inputs, training=True)), {})
-        return self._run(self._convert_inputs(inputs, training=True), training=True)
+        return self._run(inputs, training=True)
 
     @torch.no_grad()
-    def detect(self, batch: PaddedBatch) -> PaddedDetections:
-        """Return the detections in a batch from `collate_examples`, in its own pixels."""
-        results = self._run(self._convert_inputs(batch, training=False), training=False)
+    def detect(
+        self, batch: PaddedBatch, limits: DetectionLimits = MODEL_LIMITS
+    ) -> PaddedDetections:
+        """Detect the objects in `batch`.
+
+        Args:
+            batch: from `collate_examples`.
+            limits: replace the model's score threshold and number of detections for this call.
+
+        Returns:
+            The detections, in the pixels of `batch`.
+        """
+        results = self._run(batch, training=False, limits=limits)
         return PaddedDetections.from_instances(results) if isinstance(results, list) else results
 
-    def inference(self, batched_inputs: Examples, *, do_postprocess: bool = True) -> Any:
-        """As `GeneralizedRCNN.inference`."""
-        if inherits_methods(self, PaddedDetector, "detect"):
+    def inference(
+        self, batched_inputs: Examples, detected_instances: Any = None, do_postprocess: bool = True
+    ) -> Any:
+        """As `GeneralizedRCNN.inference`. Full-size `pred_masks` are built when they are read."""
+        if detected_instances is not None:
+            with self.autocast():
+                results = GeneralizedRCNN.inference(self, batched_inputs, detected_instances, False)
+        elif inherits_methods(self, PaddedDetector, "detect"):
             # Not through `detect`, because stock's `inference` allows gradients.
-            results = self._run(self._convert_inputs(batched_inputs, False), training=False)
+            results = self._run(batched_inputs, training=False)
         else:
             results = self.detect(self._collate(batched_inputs, training=False))
         if isinstance(results, PaddedDetections):
             results = results.to_instances([tuple(x["image"].shape[1:]) for x in batched_inputs])
-        return self._finish_results(results, batched_inputs, do_postprocess)
-
-    def _finish_results(
-        self, results: list[Instances], batched_inputs: Examples, do_postprocess: bool
-    ) -> Any:
+        for raw in results:
+            if raw.has("pred_masks"):
+                raw.pred_masks = raw.pred_masks.float()
         if not do_postprocess:
             return results
-        return self._postprocess(results, batched_inputs, [result.image_size for result in results])
-
-    def _convert_inputs(
-        self, inputs: Examples | PaddedBatch, training: bool
-    ) -> Examples | PaddedBatch:
-        """Return a `PaddedBatch` on the device if the model supports one, and else examples."""
-        if not can_run_padded(self):
-            return inputs.to_examples() if isinstance(inputs, PaddedBatch) else inputs
-        return self._collate(inputs, training)
+        sizes = [
+            (example.get("height", raw.image_size[0]), example.get("width", raw.image_size[1]))
+            for example, raw in zip(batched_inputs, results)
+        ]
+        return [{"instances": x} for x in map(postprocess_instances, results, sizes)]
 
     def _collate(self, inputs: Examples | PaddedBatch, training: bool) -> PaddedBatch:
         if not isinstance(inputs, PaddedBatch):
@@ -132,17 +143,24 @@ class PaddedDetector(nn.Module):
             inputs = collate_examples(examples, **self.get_collate_options())
         return inputs.to(self.device)
 
-    def _run(self, inputs: Examples | PaddedBatch, training: bool) -> Any:
+    def _run(
+        self, inputs: Examples | PaddedBatch, training: bool, limits: DetectionLimits = MODEL_LIMITS
+    ) -> Any:
+        """`run_stages` on the padded path if possible, with a fallback to the torch backend."""
+        if can_run_padded(self):
+            inputs = self._collate(inputs, training)
+        elif isinstance(inputs, PaddedBatch):
+            inputs = convert_to_examples(inputs)
         backend, selector = self.backend, self.backend_selector
         if not selector.is_provisional(self.device):
-            return self.run_stages(backend, inputs, training)[0]
+            return self.run_stages(backend, inputs, training, limits=limits)[0]
         try:
             self.verify_backend_once(inputs, training)
-            return self.run_stages(backend, inputs, training)[0]
+            return self.run_stages(backend, inputs, training, limits=limits)[0]
         except Exception as error:  # Triton and cuDNN raise many types
-            failure = error.with_traceback(None)  # whose frames would keep the activations
+            failure = error.with_traceback(None)  # the traceback references the activations
         # If the torch backend fails too, the fault is in the inputs or the model.
-        results = self.run_stages(load_backend("torch"), inputs, training)[0]
+        results = self.run_stages(load_backend("torch"), inputs, training, limits=limits)[0]
         selector.fall_back(failure)
         return results
 
@@ -154,24 +172,30 @@ class PaddedDetector(nn.Module):
             selector.verified_modes.add(training)
 
     def run_stages(
-        self, backend: Backend, inputs: Any, training: bool, proposals: Any = None
+        self,
+        backend: Backend,
+        inputs: Any,
+        training: bool,
+        proposals: Any = None,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> tuple[Any, Any]:
         """Run the backbone and the heads on `backend`.
 
         Args:
             inputs: a `PaddedBatch` on the model's device, or examples.
             proposals: for a `PaddedBatch`, those of an earlier call, in place of the RPN's.
+            limits: see `detect`.
 
         Returns:
             `TrainingOutputs`, or else `PaddedDetections` or `Instances`; and any proposals.
         """
         with self.autocast(), use_backend(backend):
             if not isinstance(inputs, PaddedBatch):
-                return self._run_stock_stages(inputs, training), None
-            return self._run_padded_stages(inputs, training, proposals)
+                return copy_with_limits(self, limits)._run_stock_stages(inputs, training), None
+            return self._run_padded_stages(inputs, training, proposals, limits)
 
     def _run_padded_stages(
-        self, batch: PaddedBatch, training: bool, proposals: Any
+        self, batch: PaddedBatch, training: bool, proposals: Any, limits: DetectionLimits
     ) -> tuple[Any, Any]:
         raise NotImplementedError
 

@@ -31,6 +31,7 @@ from ..structures import (
 from .canvas import FeaturePyramid
 from .direct_classifier import combine_scores, compute_direct_loss
 from .introspection import can_capture_children, can_run_padded
+from .limits import MODEL_LIMITS, DetectionLimits
 from .mask_head import compute_mask_loss, predict_mask_logits, resample_masks
 from .matcher import EIoUMatcher
 from .poolers import PoolFunction, bind_pooler
@@ -194,12 +195,17 @@ class FRMROIHeads(BaseFRMROIHeads):
         return outputs
 
     def detect(
-        self, pyramid: FeaturePyramid, proposals: PaddedProposals, image_sizes: Tensor
+        self,
+        pyramid: FeaturePyramid,
+        proposals: PaddedProposals,
+        image_sizes: Tensor,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> PaddedDetections:
         """Run the box and mask heads on `proposals`. A score is the mean over the passes.
 
         Args:
             image_sizes: Tensor[N, 2], as (height, width).
+            limits: replace the predictor's score threshold and number of detections.
 
         Returns:
             `TEST.DETECTIONS_PER_IMAGE` slots for each image, with mask probabilities if `mask_on`.
@@ -213,7 +219,7 @@ class FRMROIHeads(BaseFRMROIHeads):
             scores = predictor.weight_by_quality(logits.softmax(2), predictions)
             return scores, self.geometry.decode(deltas, rois, predictor.box2box_transform)
 
-        detections = self._detect_boxes(run_pass, pyramid, boxes, is_valid, image_sizes)
+        detections = self._detect_boxes(run_pass, pyramid, boxes, is_valid, image_sizes, limits)
         if not self.mask_on:
             return detections
         boxes, _, classes, is_detected, _ = detections
@@ -227,6 +233,7 @@ class FRMROIHeads(BaseFRMROIHeads):
         rois: Tensor,
         is_valid: Tensor,
         image_sizes: Tensor,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> PaddedDetections:
         """Run each stage on the previous one's boxes. Further passes repeat the last stage.
 
@@ -241,7 +248,7 @@ class FRMROIHeads(BaseFRMROIHeads):
         means = sum(scores[1:], scores[0]) / len(scores)
         if self.direct_classifier:
             means = combine_scores(means, self._classify_directly(pyramid, rois, is_valid))
-        return stage.predictor.select_detections(boxes, means, is_valid, image_sizes)[0]
+        return stage.predictor.select_detections(boxes, means, is_valid, image_sizes, limits)[0]
 
     def _run_box_stage(
         self, stage: BoxStage, pool: PoolFunction, boxes: Tensor, is_valid: Tensor

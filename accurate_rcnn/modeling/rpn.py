@@ -30,6 +30,7 @@ from .box_loss import BoxLoss
 from .canvas import FeaturePyramid
 from .fused import fuse_children
 from .introspection import can_capture_children, can_run_padded
+from .limits import MODEL_LIMITS, DetectionLimits
 from .matcher import EIoUMatcher, build_anchor_matcher
 from .rpn_head import is_standard_head, predict_all_anchors, predict_sampled_anchors
 
@@ -152,8 +153,18 @@ class EIoURPN(RPNAdapter):
         )
 
     @torch.no_grad()
-    def propose(self, pyramid: FeaturePyramid, image_sizes: Tensor) -> PaddedProposals:
-        """Return `POST_NMS_TOPK` slots for each image. `image_sizes` is Tensor[N, 2]."""
+    def propose(
+        self, pyramid: FeaturePyramid, image_sizes: Tensor, limits: DetectionLimits = MODEL_LIMITS
+    ) -> PaddedProposals:
+        """Predict proposals on `pyramid`.
+
+        Args:
+            image_sizes: Tensor[N, 2], as (height, width).
+            limits: a higher `detection_count` raises the number of proposals.
+
+        Returns:
+            `POST_NMS_TOPK` slots for each image.
+        """
         levels = pyramid.get_levels(self.in_features)
         logits, deltas = predict_all_anchors(self.rpn_head, levels)
         if pyramid.canvases is not None:
@@ -163,7 +174,11 @@ class EIoURPN(RPNAdapter):
                 logits[index] = torch.where(exists, by_cell, -math.inf).flatten(1)
         grid = AnchorGrid(self.anchor_generator, levels)
         return self._select_proposals(
-            logits, deltas, lambda indices: grid.compute_boxes(grid.locate(indices)), image_sizes
+            logits,
+            deltas,
+            lambda indices: grid.compute_boxes(grid.locate(indices)),
+            image_sizes,
+            limits,
         )
 
     def _select_proposals(
@@ -172,9 +187,12 @@ class EIoURPN(RPNAdapter):
         deltas: list[Tensor],
         get_anchors: Callable[[Tensor], Tensor],
         image_sizes: Tensor,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> PaddedProposals:
         """As stock, with NMS by EIoU. Only each level's best anchors are decoded."""
-        limit, counts = self.pre_nms_topk[self.training], [level.shape[1] for level in logits]
+        limit = limits.get_proposal_count(self.pre_nms_topk[self.training])
+        kept_count = limits.get_proposal_count(self.post_nms_topk[self.training])
+        counts = [level.shape[1] for level in logits]
         # One top-k over levels of a common length launches a fifth of the kernels.
         length = max(counts) + limit
         padded = [F.pad(x, (0, length - x.shape[1]), value=-math.inf) for x in logits]
@@ -191,7 +209,7 @@ class EIoURPN(RPNAdapter):
         is_candidate = is_finite & geometry.is_nonempty(boxes, self.min_box_size)
         scores = torch.where(is_candidate, scores, -math.inf)
         kept, is_valid = get_backend(boxes.device).select_by_nms(
-            boxes, scores, self.nms_thresh, self.nms_power, self.post_nms_topk[self.training]
+            boxes, scores, self.nms_thresh, self.nms_power, kept_count
         )
         boxes = torch.where(is_valid[..., None], gather_boxes(boxes.flatten(1, 2), kept), 0.0)
         return PaddedProposals(boxes, scores.flatten(1).gather(1, kept), is_valid)

@@ -4,6 +4,7 @@ In half precision, rounding reorders the RPN's proposals, and with them the samp
 torch backend runs on the proposals of the backend under test, whose NMS is compared on them.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from ..backends import Backend, load_backend
 from ..structures import PaddedBatch, PaddedDetections
 from . import comparison
+from .limits import MODEL_LIMITS, DetectionLimits
 from .precision import resolve_dtype
 
 # Two, so that the kernels' image index is covered. The torch backend needs much memory for more.
@@ -45,9 +47,10 @@ def verify_backend(model: Any, backend: Backend, inputs: Any, training: bool) ->
     errors = _compare_results(actual, expected, training)
     is_half = resolve_dtype(model.precision, model.device) != torch.float32
     if is_half and not all(error <= 1 for error in errors.values()):
-        # A small gradient can be mostly rounding. fp32 shows how much the reference itself is off.
-        with _set_attribute(model, "precision", "fp32"):
-            exact, _ = run(model, reference, inputs, proposals)
+        # Rounding can dominate a small gradient, so measure the reference's own error against fp32.
+        exact_model = copy.copy(model)  # shares the layers
+        exact_model.precision = "fp32"
+        exact, _ = run(exact_model, reference, inputs, proposals)
         noise = _compare_results(expected, exact, training)
         errors = {
             name: error / max(_NOISE_FACTOR * noise.get(name, 0.0), 1.0)
@@ -106,9 +109,6 @@ def _run_inference(model: Any, backend: Backend, inputs: Any, proposals: Any) ->
         for module in model.modules():
             if isinstance(module, FastRCNNOutputLayers | RetinaNetHead):
                 stack.enter_context(module.register_forward_hook(record_predictions))
-            if hasattr(module, "test_score_thresh"):
-                # An image without detections would prove nothing.
-                stack.enter_context(_set_attribute(module, "test_score_thresh", 0.0))
         detections, proposals = _run_stages(model, backend, inputs, False, proposals)
     if not isinstance(detections, PaddedDetections):
         detections = PaddedDetections.from_instances(detections)
@@ -116,9 +116,10 @@ def _run_inference(model: Any, backend: Backend, inputs: Any, proposals: Any) ->
 
 
 def _run_stages(model: Any, backend: Backend, inputs: Any, training: bool, proposals: Any) -> Any:
-    """`model.run_stages`, which exchanges the proposals of a list of dicts too."""
+    """`model.run_stages`, which also substitutes `proposals` when `inputs` is a list of dicts."""
+    limits = MODEL_LIMITS if training else DetectionLimits(0.0)  # so that there are detections
     if isinstance(inputs, PaddedBatch):
-        return model.run_stages(backend, inputs, training, proposals)
+        return model.run_stages(backend, inputs, training, proposals, limits)
 
     def exchange_proposals(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
         nonlocal proposals
@@ -128,23 +129,13 @@ def _run_stages(model: Any, backend: Backend, inputs: Any, training: bool, propo
     # A one-stage model has no generator, and neither has one for precomputed proposals.
     generator = getattr(model, "proposal_generator", None) or nn.Identity()
     with generator.register_forward_hook(exchange_proposals):
-        results, _ = model.run_stages(backend, inputs, training)
+        results, _ = model.run_stages(backend, inputs, training, limits=limits)
     return results, proposals or []
 
 
 def preserve_random_state(device: torch.device) -> Any:
     """Return a context after which the generators of the CPU and `device` are as before."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
-
-
-@contextmanager
-def _set_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    previous = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, previous)
 
 
 @contextmanager

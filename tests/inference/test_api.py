@@ -23,8 +23,8 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.evaluation.detections import Detections
 from accurate_rcnn.inference.camera import read_camera_frames
-from accurate_rcnn.inference.objects import Detection, OutputFields, convert_to_instances
 from accurate_rcnn.inference.predictor import Predictor
 
 
@@ -195,8 +195,10 @@ def test_to_supervision_equals_its_own_conversion(detector, path, threshold, mon
 
 @pytest.mark.parametrize("detection_count", [0, 2])
 def test_keypoints_become_a_field(detection_count):
-    detections = [Detection((0, 0, 4, 4), 0, 0.5, None, [[1.0, 2.0, 0.5]] * 5)] * detection_count
-    instances = convert_to_instances(detections, (8, 8), OutputFields(False, 5))
+    detections = Detections.from_arrays(
+        [[0, 0, 4, 4]] * 2, [0.5] * 2, [0, 0], None, np.ones((2, 5, 3))
+    )
+    instances = detections[:detection_count].to_instances((8, 8))
     assert instances.pred_keypoints.shape == (detection_count, 5, 3)
     assert not instances.has("pred_masks")
 

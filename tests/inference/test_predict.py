@@ -13,7 +13,7 @@ from pycocotools import mask as mask_utils
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.data.masks import Patch
 from accurate_rcnn.data.reading import read_dataset
-from accurate_rcnn.inference.objects import Detection
+from accurate_rcnn.evaluation.detections import Detections
 from accurate_rcnn.inference.predictor import Predictor
 from accurate_rcnn.inference.tiles import detect_in_tiles
 
@@ -169,26 +169,23 @@ def test_merging_tiles_gives_one_complete_detection_per_object(seed, detects_in_
         expected.add((*low.tolist(), *(low + size).tolist()))
 
     def detect_exactly(pixels):
-        detections = []
+        boxes, masks = [], []
         for value in (
             np.unique(pixels)[1:] if detects_in_overview or pixels.shape != canvas.shape else []
         ):
             y, x = np.nonzero(pixels == value)
             box = int(x.min()), int(y.min()), int(x.max()) + 1, int(y.max()) + 1
-            detections.append(
-                Detection(
-                    box, 0, 0.9, Patch(*box[:2], np.ones((box[3] - box[1], box[2] - box[0]), bool))
-                )
-            )
-        return detections
+            boxes.append(box)
+            masks.append(Patch(*box[:2], np.ones((box[3] - box[1], box[2] - box[0]), bool)))
+        return Detections.from_arrays(boxes, [0.9] * len(boxes), [0] * len(boxes), masks)
 
     merged = detect_in_tiles(
         lambda images: list(map(detect_exactly, images)), canvas, 128, batch_size=3
     )
     assert len(merged) == 20
-    for detection in merged:
-        assert any(np.abs(np.subtract(detection.box, box)).max() <= 6 for box in expected)
-        assert detection.mask.pixels.mean() > 0.95
+    for merged_box, mask in zip(merged.boxes, merged.masks, strict=True):
+        assert any(np.abs(np.subtract(merged_box, box)).max() <= 6 for box in expected)
+        assert mask.pixels.mean() > 0.95
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])

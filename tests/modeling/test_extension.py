@@ -6,11 +6,12 @@ from detectron2.modeling import build_model
 from detectron2.modeling.matcher import Matcher
 from detectron2.utils.events import EventStorage
 from helpers import DEVICES
-from models import CASCADE, make_config, make_examples, make_model
+from models import CASCADE, assert_same_padded_detections, make_config, make_examples, make_model
 
 from accurate_rcnn import UserError, collate_examples
 from accurate_rcnn.modeling import AccurateOutputLayers, AccurateRCNN, FRMROIHeads
 from accurate_rcnn.modeling.introspection import can_run_padded, get_capture_blocker
+from accurate_rcnn.modeling.limits import DetectionLimits
 
 
 def run_both_modes(model, examples):
@@ -150,6 +151,19 @@ def test_a_model_with_a_stock_component_takes_padded_batches(device, stock):
     detections, expected = model.eval().detect(batch), model.inference(examples, None, False)
     torch.testing.assert_close(detections.scores[0, : len(expected[0])], expected[0].scores)
     assert not model.backend_selector.has_failed
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_limits_apply_to_one_call_and_never_modify_the_model(has_hook):
+    counts = {f"MODEL.RPN.{name}_NMS_TOPK_TEST": 320 for name in ("PRE", "POST")}
+    settings = {"TEST.DETECTIONS_PER_IMAGE": 40, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.1}
+    model, batch = make_model().eval(), collate_examples(make_examples())
+    predictor, thresholds = model.roi_heads.box_predictor, []
+    hooked = model.roi_heads if has_hook else predictor  # the first disables the padded path
+    hooked.register_forward_hook(lambda *_: thresholds.append(predictor.test_score_thresh))
+    actual = model.detect(batch, DetectionLimits(0.1, 40))
+    assert_same_padded_detections(actual, make_model(counts | settings).eval().detect(batch))
+    assert thresholds == [0.05] and model.detect(batch).scores.shape == (2, 20)
 
 
 def test_eiou_rpn_accepts_a_stock_matcher():

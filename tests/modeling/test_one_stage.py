@@ -25,11 +25,11 @@ from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.backends import load_backend
 from accurate_rcnn.checkpoint import load_weights, read_checkpoint
 from accurate_rcnn.config import load_config
-from accurate_rcnn.inference.limits import Limits, apply_limits
 from accurate_rcnn.layers.dense_frm import ReassignedConv
 from accurate_rcnn.modeling import AccurateFCOS, AccurateRetinaNet, fcos
 from accurate_rcnn.modeling.anchors import AnchorGrid
 from accurate_rcnn.modeling.build import build_model
+from accurate_rcnn.modeling.limits import DetectionLimits
 from accurate_rcnn.modeling.verification import verify_backend
 from accurate_rcnn.ops.eiou import eiou, pairwise_eiou
 
@@ -230,8 +230,7 @@ def test_the_backends_agree_in_bf16_and_verification_leaves_no_trace(name):
 
 def test_higher_limits_add_candidates():
     model = randomize_weights(build_model(make_config("retinanet"))).eval()
-    with apply_limits(model, Limits(detection_count=400)):
-        detections = model.detect(collate_examples(make_scenes()[:1]))
+    detections = model.detect(collate_examples(make_scenes()[:1]), DetectionLimits(None, 400))
     assert detections.is_valid.sum() > 5 * model.test_topk_candidates == 200
 
 

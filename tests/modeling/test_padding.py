@@ -24,6 +24,7 @@ from recorder import HOST_OPERATORS, OperatorRecorder
 from accurate_rcnn import UserError, collate_examples
 from accurate_rcnn.backends import load_backend
 from accurate_rcnn.graphs.buckets import Bucket, allocate_batch, load_batch
+from accurate_rcnn.modeling.adapters.examples import convert_to_examples
 from accurate_rcnn.modeling.mask_head import resample_masks
 from accurate_rcnn.structures import PaddedDetections
 
@@ -184,7 +185,9 @@ def test_thousands_of_objects(executor):
 
 def test_a_batch_converts_back_to_its_examples():
     examples = make_examples((3, 0))
-    for actual, expected in zip(collate_examples(examples).to_examples(), examples, strict=True):
+    for actual, expected in zip(
+        convert_to_examples(collate_examples(examples)), examples, strict=True
+    ):
         assert torch.equal(actual["image"], expected["image"])
         actual, expected = actual["instances"], expected["instances"]
         assert torch.equal(actual.gt_boxes.tensor, expected.gt_boxes.tensor)
