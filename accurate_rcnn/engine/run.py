@@ -31,8 +31,8 @@ from ..errors import UserError, report_out_of_memory
 from ..evaluation.operating_point import require_scores_down_to
 from ..evaluation.scoring import Evaluation
 from ..files import write_json, write_text
-from ..inference.limits import get_score_threshold
 from ..log import configure_logging, logger
+from ..modeling.limits import get_score_threshold
 from ..modeling.precision import configure_allocator
 from ..output_directory import REPORT_NAMES, claim_paths, lock_directory, require_writable
 from .calibration import calibrate_run

@@ -279,11 +279,8 @@ class Detector:
     def _build_empty_detections(self) -> Detections:
         model = self.cfg.MODEL
         shape = 0, model.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, 3
-        masks, keypoints = (
-            [] if model.MASK_ON else None,
-            np.zeros(shape) if model.KEYPOINT_ON else None,
-        )
-        return Detections.from_arrays([], [], [], masks, keypoints)
+        keypoints = np.zeros(shape) if model.KEYPOINT_ON else None
+        return Detections.from_arrays([], [], [], [] if model.MASK_ON else None, keypoints)
 
     def _detect_image(
         self, pixels: np.ndarray, limits: DetectionLimits, tile_size: int

@@ -52,7 +52,12 @@ def build_inference_jobs(cfg: CfgNode, is_ours: bool, image_count: int) -> tuple
     if is_ours:
         detector = Detector.load(cfg.MODEL.WEIGHTS, device=cfg.MODEL.DEVICE)
         arrays = [[read_image(r["file_name"])[:, :, ::-1].copy() for r in x] for x in batches]
-        return detector.model, [partial(detector, images) for images in arrays]
+
+        def detect(images: list[Any]) -> list[Any]:
+            # Reading the fields builds the full-size masks, as stock does.
+            return [instances.get_fields() for instances in detector(images)]
+
+        return detector.model, [partial(detect, images) for images in arrays]
     model, mapper = load_stock_model(cfg).eval(), Mapper(cfg, is_train=False)
     autocast = tune_stock(model)
 

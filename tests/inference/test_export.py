@@ -11,6 +11,8 @@ from PIL import Image
 
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.checkpoint import write_checkpoint
+from accurate_rcnn.export import export_onnx
+from accurate_rcnn.modeling import AccurateOutputLayers
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 # Those that we use among the operators that onnx-tensorrt's table lists for TensorRT 11.5.
@@ -148,6 +150,19 @@ def test_int8_prints_the_loss_that_evaluation_finds(trained, data, tmp_path, cap
             f"{name} AP on 8 validation images: {exact:.2f} in fp32, {quantized:.2f} in" in output
         )
     assert scores[1]["bbox"]["AP50"] > 70
+
+
+def test_a_head_that_only_adds_a_loss_is_exported(trained, tmp_path, reuse_graph):
+    class LossPredictor(AccurateOutputLayers):
+        def losses(self, predictions, proposals):
+            return super().losses(predictions, proposals) | {"loss_extra": predictions[0].mean()}
+
+    detector = Detector.load(trained, **EXACT)
+    detector.model.roi_heads.box_predictor.__class__ = LossPredictor
+    assert export_onnx(detector, tmp_path / "a.onnx").compared_count > 0
+    LossPredictor.predict_probs = lambda *_: None
+    with pytest.raises(UserError, match="supports_padding"):
+        export_onnx(detector, tmp_path / "b.onnx")
 
 
 def test_a_wrong_graph_is_not_written(trained, tmp_path, capsys, reuse_graph):
