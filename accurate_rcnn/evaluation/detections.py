@@ -107,14 +107,14 @@ class Detections:
         import torch  # `check` draws detections without loading it
         from detectron2.structures import Boxes
 
-        from ..modeling.adapters.masks import LazyMaskInstances, LocalMasks
+        from ..modeling.adapters.masks import LazyMaskInstances, PatchMasks
 
         instances = LazyMaskInstances(tuple(image_size), pred_boxes=Boxes(torch.tensor(self.boxes)))
         instances.scores = torch.tensor(self.scores).float()
         instances.pred_classes = torch.tensor(self.labels)
         if self.masks is not None:
             patches = [(x, y, torch.from_numpy(pixels)) for x, y, pixels in self.masks]
-            instances.pred_masks = LocalMasks(patches, torch.device("cpu"))
+            instances.pred_masks = PatchMasks(patches, image_size)
         if self.keypoints is not None:
             instances.pred_keypoints = torch.tensor(self.keypoints).float()
         return instances

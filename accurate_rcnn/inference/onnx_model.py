@@ -100,7 +100,7 @@ class OnnxModel:
         if masks:
             instances.pred_masks = masks[0][:, None]
         # This also drops the padding rows, whose boxes are empty.
-        return postprocess_instances(instances[scores > threshold], size)
+        return postprocess_instances(instances, size, threshold)
 
 
 def read_onnx_file(path: Path) -> onnx.ModelProto:

@@ -34,6 +34,8 @@ _MAX_DEVICE_RESIZE_PIXELS, _MAX_DEVICE_RESIZE_FACTOR = 50_000_000, 32
 _locks: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
 
 PendingResults = Callable[[], list[Instances]]
+# For each image: its raw result on the host, and its mask probabilities on the model's device.
+_PendingBatch = Callable[[], list[tuple[Instances, Tensor | None]]]
 
 
 class Predictor:
@@ -101,7 +103,7 @@ class Predictor:
 
         Returns:
             A function that waits for each image's `Instances`, on the CPU and at its original size.
-            Only box-local masks leave the device; `pred_masks` is built from them when it is read.
+            The masks stay box-local until `pred_masks` is read.
         """
         sizes = list(map(self._get_resized_size, images))
         threshold = limits.get_score_threshold(self.threshold)
@@ -124,9 +126,10 @@ class Predictor:
 
         def collect() -> list[Instances]:
             results = {i: x for indices, wait in pending for i, x in zip(indices, wait())}
-            if limits.score_threshold is not None:
-                results = {i: raw[raw.scores > threshold] for i, raw in results.items()}
-            return [postprocess_instances(results[i], x) for i, x in enumerate(original_sizes)]
+            return [
+                postprocess_instances(results[i][0], size, limits.score_threshold, results[i][1])
+                for i, size in enumerate(original_sizes)
+            ]
 
         return collect
 
@@ -143,15 +146,16 @@ class Predictor:
 
     def _replay_graph(
         self, images: list[np.ndarray], sizes: list[tuple[int, int]]
-    ) -> PendingResults:
+    ) -> _PendingBatch:
         if self.graphs.is_usable():
             batch = self._build_batch(images, sizes)
             detections = self.graphs(batch)
             if detections is None and self.graphs.is_usable():  # the bucket limit is reached
                 detections = self.model.detect(batch)
             if detections is not None:
-                copy = HostCopy(detections)
-                return lambda: copy.wait().to_instances(sizes)
+                copy, masks = HostCopy(detections), detections.masks
+                device_masks = [None] * len(sizes) if masks is None else masks[:, :, None].unbind()
+                return lambda: list(zip(copy.wait().to_instances(sizes), device_masks))
         return self._run_eagerly(images, sizes)
 
     def _run_eagerly(
@@ -159,11 +163,11 @@ class Predictor:
         images: list[np.ndarray],
         sizes: list[tuple[int, int]],
         limits: DetectionLimits = MODEL_LIMITS,
-    ) -> PendingResults:
+    ) -> _PendingBatch:
         """Images of different `sizes` run one at a time, so that no padding changes a result."""
         examples = [{"image": self._mapper.prepare(pixels)[0]} for pixels in images]
         results = [
-            result.to("cpu")
+            (result.to("cpu"), result.get_fields().get("pred_masks"))
             for batch in batched(examples, len(examples) if len(set(sizes)) == 1 else 1)
             for result in self._run_model(list(batch), limits)
         ]

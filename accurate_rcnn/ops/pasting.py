@@ -19,13 +19,12 @@ def paste_masks(masks: Tensor, boxes: Tensor, size: Any) -> Tensor:
     return rows @ columns >= _THRESHOLD
 
 
-@torch.no_grad()
 def paste_masks_locally(masks: Tensor, boxes: Tensor, size: Sequence[int]) -> list[MaskPatch]:
     """`paste_masks`, but only into the pixels of an image of `size` that each box touches."""
     origins = boxes[:, :2].floor().clamp(min=0)
     ends = boxes[:, 2:].ceil().minimum(boxes.new_tensor([size[1], size[0]]))
     regions = torch.cat([origins, (ends - origins).clamp(min=0)], 1).long().tolist()
-    masks, boxes, patches = masks.float(), boxes - origins.repeat(1, 2), []
+    boxes, patches = boxes - origins.repeat(1, 2), []
     with torch.autocast(boxes.device.type, enabled=False):
         for start in range(0, len(masks), _MASKS_PER_CHUNK):
             chunk = slice(start, start + _MASKS_PER_CHUNK)

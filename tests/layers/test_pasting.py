@@ -53,6 +53,17 @@ def test_lazy_masks_behave_as_detectron2s(transform, count, device):
     assert (actual.pred_masks != expected.pred_masks).sum() <= 2
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_pasting_on_the_models_device_in_chunks_equals_detectron2s(device, monkeypatch):
+    monkeypatch.setattr("accurate_rcnn.modeling.adapters.masks._PIXELS_PER_CHUNK", 7 * 90 * 130)
+    actual, expected = (instances[3:] for instances in postprocess_both_ways(40))
+    local = actual.get_local_masks()
+    local.gpu_probabilities = local.probabilities.to(device)
+    local.probabilities = None
+    assert actual.pred_masks.is_cpu and not actual.pred_masks.is_pinned()
+    assert (actual.pred_masks != expected.pred_masks).sum() <= 2 < expected.pred_masks.sum()
+
+
 def test_rle_needs_no_full_size_masks_and_follows_edited_ones():
     instances, expected = postprocess_both_ways(40)
     rles = Detections.from_instances(instances).encode_masks((90, 130)).masks

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 
-from ...ops.pasting import paste_masks_locally
 from ...structures import PaddedBatch
-from .masks import LocalMasks
+from .masks import BoxMasks
 
 
 def convert_to_examples(batch: PaddedBatch) -> list[dict[str, Any]]:
@@ -20,8 +20,10 @@ def convert_to_examples(batch: PaddedBatch) -> list[dict[str, Any]]:
         boxes, size = batch.gt_boxes[slots], (height, width)
         instances = Instances(size, gt_boxes=Boxes(boxes), gt_classes=batch.gt_classes[slots])
         if batch.gt_masks is not None and batch.gt_has_mask is not None:
-            patches = paste_masks_locally(batch.gt_masks[slots], boxes, size)
-            instances.gt_masks = BitMasks(LocalMasks(patches, boxes.device).build_full_masks(size))
+            masks = batch.gt_masks[slots].float()
+            rows = torch.arange(len(masks), device=masks.device)
+            local = BoxMasks(masks, rows, boxes, size, masks if masks.is_cuda else None)
+            instances.gt_masks = BitMasks(local.build_full_masks())
             instances.gt_has_mask = batch.gt_has_mask[slots]
         examples[-1]["instances"] = instances
     return examples
