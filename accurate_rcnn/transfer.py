@@ -1,4 +1,4 @@
-"""Reading results from a GPU without making it wait."""
+"""Asynchronous copies from a GPU to pinned host memory."""
 
 from typing import Any
 

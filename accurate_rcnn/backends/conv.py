@@ -1,4 +1,4 @@
-"""What the backends' fused convolutions share."""
+"""Types and the autograd function for the backends' fused convolutions."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -146,7 +146,7 @@ class FixedShapeOnnxBackend(Backend):
         scores, order = scores.topk(box_count)
         indices = (order + torch.arange(group_count)[:, None] * box_count).flatten()
         is_candidate, boxes = scores > -math.inf, boxes.flatten(0, 1)[indices].view_as(boxes)
-        # The padding's boxes are equal. As NaN they are close to none.
+        # Padding boxes are identical. As NaN they overlap no box, so they add no edges.
         boxes = torch.where(is_candidate[..., None], boxes, math.nan)
         candidates, edges = is_candidate.float()[:, None], self._find_edges(boxes, threshold, power)
         inputs = candidates, edges, torch.tensor(box_count)
@@ -159,7 +159,7 @@ class FixedShapeOnnxBackend(Backend):
 
 
 class OnnxBackend(FixedShapeOnnxBackend):
-    """For ONNX Runtime on a CPU, where it pays to skip the padding."""
+    """For ONNX Runtime on a CPU, where skipping the padded rows is faster."""
 
     sampler_class = GatherSampler
 

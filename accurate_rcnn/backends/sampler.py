@@ -48,7 +48,7 @@ class Sampler:
         self.channels = maps[0].shape[1] // planes
         sides = [side for level in maps for side in level.shape[2:]]
         self.sizes = build_integers(sides, self.device).view(-1, 2)
-        # Now, because the first reader may run without gradients.
+        # Not lazily, because the first caller of `sample` may run under `no_grad`.
         self.table = self._build_table()
 
     def _build_table(self) -> Tensor:
@@ -134,8 +134,8 @@ class Sampler:
         for index, level in enumerate(self.maps):
             if self.extents is not None:
                 level = _replicate_into_margin(level, self.extents[index])
-            # Every RoI visits every level, which keeps the shapes static. On the others it is one
-            # cell, which costs little. OpenVINO returns NaN for an empty box.
+            # Every RoI is pooled on every level, which keeps the shapes static. On other levels
+            # than its own it is one cell. OpenVINO returns NaN for an empty box.
             is_used = ((rois.level == index) & AXIS_ALIGNED.is_nonempty(corners))[:, None]
             boxes = torch.where(is_used, corners, unit_box)
             boxes = torch.cat([rois.image[:, None].to(boxes.dtype), boxes], 1)

@@ -40,7 +40,7 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
 
 class BackendSelector:
-    """A model's `MODEL.BACKEND`, and what "auto" has found out about the GPU."""
+    """Resolves a model's `MODEL.BACKEND`, and records the verification state of "auto"."""
 
     def __init__(self, name: str, precision: str = "fp32") -> None:
         self.name, self.precision = name, precision

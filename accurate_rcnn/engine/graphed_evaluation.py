@@ -58,6 +58,6 @@ def _score_split(
 
 
 def _get_shape_order(record: Record) -> tuple[bool, float]:
-    """Similar shapes share a batch. The longest come first, and their graph serves the rest."""
+    """Group similar shapes. The largest aspect ratio is first, so that its bucket fits the rest."""
     height, width = record.get("height") or 1, record.get("width") or 1
     return height > width, -max(height, width) / min(height, width)

@@ -28,7 +28,7 @@ _DEFAULT_OKS_SIGMA = 0.05
 
 
 class _SilentEvaluator(Evaluator):
-    """Runs beside the user's evaluators, whose results keep their keys."""
+    """Returns no results, so that it does not collide with the keys of the user's evaluators."""
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         super().evaluate()

@@ -29,12 +29,16 @@ def quantize_graph(graph: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx
     model, runner = ir.from_proto(graph), OnnxModel(graph)
     layers: list[Any] = list(filter(_is_large_layer, model.graph))
     sums = [
-        node for node in model.graph if node.op_type == "Add" and _follows(node, layers, "Conv")
+        node
+        for node in model.graph
+        if node.op_type == "Add" and _has_producer(node, layers, "Conv")
     ]
     relus = [
-        node for node in model.graph if node.op_type == "Relu" and _follows(node, layers + sums)
+        node
+        for node in model.graph
+        if node.op_type == "Relu" and _has_producer(node, layers + sums)
     ]
-    pools = [x for x in model.graph if x.op_type == "MaxPool" and _follows(x, relus)]
+    pools = [x for x in model.graph if x.op_type == "MaxPool" and _has_producer(x, relus)]
     inputs = (runner.convert_to_input(runner.fit_image(image)[0]) for image in images)
     # The library names its copies of a shared bias by appending digits, which could collide.
     for bias in {value for layer in layers for value in layer.inputs[2:]}:
@@ -73,7 +77,7 @@ def _is_large_layer(node: Any) -> bool:
     return shape[0] % 16 == 0 and shape[1] > 1
 
 
-def _follows(node: Any, producers: list[Any], op_type: str | None = None) -> bool:
+def _has_producer(node: Any, producers: list[Any], op_type: str | None = None) -> bool:
     return any(
         value.producer() in producers and op_type in (None, value.producer().op_type)
         for value in node.inputs

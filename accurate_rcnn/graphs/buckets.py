@@ -1,4 +1,4 @@
-"""The few input shapes that get a graph. A batch is copied into the corner of a larger one."""
+"""Buckets, the input shapes for which graphs are captured. A batch is padded to a bucket."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..structures import MIN_GT_CAPACITY, PaddedBatch, round_up
 
-# A bucket is shared while it has at most this many times a batch's pixels. The bound grows from
-# the first value to the second as buckets are used up, so that the last go to unusual shapes.
+# A bucket is reused if it has at most this many times a batch's pixels. The bound grows from the
+# minimum to the maximum as the list fills, which reserves the last buckets for unusual shapes.
 _MIN_OVERHEAD, _MAX_OVERHEAD = 1.06, 1.6
 
 
@@ -19,7 +19,7 @@ class Bucket(NamedTuple):
     gt_capacity: int  # 0 for inference
 
     @classmethod
-    def measure(cls, batch: PaddedBatch) -> "Bucket":
+    def from_batch(cls, batch: PaddedBatch) -> "Bucket":
         image_count, _, height, width = batch.images.shape
         gt_capacity = 0 if batch.gt_classes is None else batch.gt_classes.shape[1]
         return cls(image_count, height, width, gt_capacity)
@@ -29,13 +29,13 @@ class Bucket(NamedTuple):
         return self.image_count * self.height * self.width
 
     def can_hold(self, other: "Bucket") -> bool:
-        # A further image would add to the losses, but only adds detections that are discarded.
+        # A padding image would change the losses. In inference, its detections are discarded.
         fits_images = self.image_count == other.image_count or not other.gt_capacity
         return fits_images and all(own >= size for own, size in zip(self, other))
 
 
 class BucketList:
-    """Chooses buckets as batches arrive, so it needs to know nothing about the augmentations.
+    """Creates up to `limit` buckets on demand, so it does not depend on the augmentations.
 
     Args:
         is_exact: a bucket holds only batches of its own height and width.
@@ -52,12 +52,12 @@ class BucketList:
             if bucket.can_hold(shape) and (not self.is_exact or bucket[1:3] == shape[1:3])
         ]
         best = min(candidates, key=lambda b: (b.pixel_count, b.gt_capacity), default=None)
-        fullness = len(self.buckets) / self.limit
-        overhead = _MIN_OVERHEAD + (_MAX_OVERHEAD - _MIN_OVERHEAD) * fullness**2
+        used_fraction = len(self.buckets) / self.limit
+        overhead = _MIN_OVERHEAD + (_MAX_OVERHEAD - _MIN_OVERHEAD) * used_fraction**2
         new = _round_shape(shape)
-        if fullness >= 1 or (best and best.pixel_count <= overhead * new.pixel_count):
+        if used_fraction >= 1 or (best and best.pixel_count <= overhead * new.pixel_count):
             return best
-        if best is None and fullness >= 0.5 and not self.is_exact:
+        if best is None and used_fraction >= 0.5 and not self.is_exact:
             new = self._extend(new)
         self.buckets.append(new)
         return new
@@ -94,7 +94,7 @@ def allocate_batch(template: PaddedBatch, bucket: Bucket, has_margin: bool = Tru
 
 
 def load_batch(destination: PaddedBatch, source: PaddedBatch) -> None:
-    """Copy `source` into `destination`. The model ignores what earlier batches leave beside it."""
+    """Copy `source` into `destination`. The model ignores stale data in the margin."""
     if destination.gt_boxes is not None and destination.gt_classes is not None:
         destination.gt_boxes.zero_()
         destination.gt_classes.fill_(-1)
@@ -106,6 +106,6 @@ def load_batch(destination: PaddedBatch, source: PaddedBatch) -> None:
             buffer[tuple(map(slice, field.shape))].copy_(field)
 
 
-def describe_fields(batch: PaddedBatch) -> tuple[torch.dtype | None, ...]:
-    """Return what two batches must share, beyond a bucket, to share a graph."""
+def get_field_dtypes(batch: PaddedBatch) -> tuple[torch.dtype | None, ...]:
+    """Return the dtype of the images and of each ground-truth field, which a graph fixes."""
     return tuple(None if field is None else field.dtype for field in (batch.images, *batch[3:]))

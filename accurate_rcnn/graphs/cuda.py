@@ -44,7 +44,7 @@ class CaptureContext:
         return batch
 
     def warm_up(self, function: Callable[[], Any]) -> Any:
-        """Run `function` where it will be captured, so that the libraries allocate their state."""
+        """Run `function` on the capture stream, so that cuDNN and cuBLAS allocate their state."""
         torch.cuda.empty_cache()
         with self._use_capture_stream():
             return function()
@@ -53,7 +53,7 @@ class CaptureContext:
         """Record the kernels of `function` without running them."""
         pool = next((captured.graph.pool() for captured in self._graphs), None)
         pool, graph = pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
-        with self._use_capture_stream(), _disable_collector():
+        with self._use_capture_stream(), _disable_garbage_collector():
             torch.cuda.empty_cache()  # the pool cannot use the allocator's cached memory
             # thread_local lets the loader's pinning thread and NCCL's watchdog run meanwhile.
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -73,7 +73,7 @@ class CaptureContext:
             graph.capture_end()
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self._capture_stream.device_index, pool)
-        # Only a capture that ends takes the random generator out of capture mode.
+        # The random generator leaves capture mode only when a capture completes.
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             torch.zeros((), device=self.device)
 
@@ -86,8 +86,8 @@ class CaptureContext:
 
 
 @contextmanager
-def _disable_collector() -> Iterator[None]:
-    """Collecting another graph would invalidate a capture."""
+def _disable_garbage_collector() -> Iterator[None]:
+    """Destroying another graph during a capture would invalidate that capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -28,10 +28,11 @@ class GraphedLosses(GraphRunner):
         self._gradients: dict[str, Tensor] = {}
 
     def __call__(self, batch: PaddedBatch, loss_scale: Tensor) -> TrainingOutputs:
-        """Return `model.compute_training_outputs(batch)`, by a graph where there can be one.
+        """Return `model.compute_training_outputs(batch)`, from a graph if `batch` has one.
 
         Args:
-            loss_scale: the factor that every loss will have in `backward`. fp16 needs it early.
+            loss_scale: the factor of every loss in `backward`. The graph applies it, so that fp16
+                gradients do not underflow.
         """
         self._loss_scale.copy_(loss_scale)
         if (replayed := self._replay(batch)) is None:
@@ -46,7 +47,7 @@ class GraphedLosses(GraphRunner):
     @torch.enable_grad()
     def _compute(self, batch: PaddedBatch) -> _StepOutputs:
         model = self.model
-        # Aliases keep the capture away from the parameters' own gradient accumulators, which belong
+        # With aliases, the capture bypasses the parameters' own gradient accumulators, which belong
         # to another stream and carry DDP's hooks.
         aliases = {
             name: parameter.detach().requires_grad_()
@@ -57,7 +58,7 @@ class GraphedLosses(GraphRunner):
             model, aliases, (batch, lambda inputs: model.run_stages(model.backend, inputs, True))
         )
         (torch.stack(list(losses.values())).sum() * self._loss_scale).backward()
-        # All graphs write to the same buffers. Outputs of their own would stay allocated.
+        # All graphs share these buffers, because each graph's own outputs would stay allocated.
         if self._gradients.keys() != aliases.keys():
             self._gradients = {name: torch.empty_like(alias) for name, alias in aliases.items()}
         torch._foreach_copy_(
@@ -87,6 +88,6 @@ class _AttachGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
-        # The product is also the copy that the next replay leaves alone.
+        # The multiplication also copies the buffers, which the next replay overwrites.
         gradients = torch._foreach_mul(ctx.gradients, grad_losses[0] / ctx.loss_scale)
         return None, None, None, *gradients

@@ -16,7 +16,7 @@ from ..modeling.fpn import can_ignore_margin
 from ..modeling.introspection import get_capture_blocker
 from ..modeling.verification import preserve_random_state
 from ..structures import PaddedBatch
-from .buckets import Bucket, BucketList, allocate_batch, describe_fields, load_batch
+from .buckets import Bucket, BucketList, allocate_batch, get_field_dtypes, load_batch
 from .cuda import CaptureContext, CapturedGraph
 from .signature import ModelSignature
 
@@ -110,7 +110,7 @@ class GraphRunner:
     def _replay(self, batch: PaddedBatch) -> Any:
         """Return `_compute(batch)`, valid until the next replay, or None if there is no graph."""
         for _ in range(_MAX_REPLAY_ATTEMPTS):
-            bucket = self.buckets.select(Bucket.measure(batch)) if self.is_usable() else None
+            bucket = self.buckets.select(Bucket.from_batch(batch)) if self.is_usable() else None
             if bucket is None:
                 return None
             try:
@@ -130,7 +130,7 @@ class GraphRunner:
         """Replay `bucket`'s graph, captured if necessary. Returns None if the model has changed."""
         if self.model not in _shared_states:
             _shared_states[self.model] = _SharedState(CaptureContext(self.model.device))
-        shared, key = _shared_states[self.model], (bucket, describe_fields(batch))
+        shared, key = _shared_states[self.model], (bucket, get_field_dtypes(batch))
         shared.runners.add(self)
         if key not in self.graphs and self._update_signature():
             return None
@@ -151,7 +151,7 @@ class GraphRunner:
         # A graph can reuse the pool's blocks only if it is no larger than an earlier graph. A new
         # largest graph releases the others, which are captured again on their next use.
         costs = [r._estimate_memory(key[0]) for r in shared.runners for key in r.graphs]
-        if self._estimate_memory(Bucket.measure(inputs)) > 1.1 * max(costs, default=0):
+        if self._estimate_memory(Bucket.from_batch(inputs)) > 1.1 * max(costs, default=0):
             shared.release_graphs()
         if self._is_verified:
             # Try without a warm-up first, because a warm-up doubles the peak memory. cuDNN's

@@ -1,4 +1,4 @@
-"""How far a fast path's results are from a reference's.
+"""Comparison of a fast path's results with a reference's.
 
 Each `compare_*` function returns errors by name, as fractions of a tolerance. The tolerances allow
 for rounding in half precision. A reference that is not finite is skipped.
@@ -73,15 +73,18 @@ def compare_detections(actual: PaddedDetections, expected: PaddedDetections) -> 
 
 
 def _find_matched(first: PaddedDetections, second: PaddedDetections, image: int) -> Tensor:
-    """Rounding changes which of two overlapping boxes NMS keeps, and which pass the limit."""
+    """Return whether each detection of `first` has a counterpart in `second`.
+
+    The match is loose, because rounding changes which boxes pass NMS and the detection limit.
+    """
     own, other = (image, first.is_valid[image]), (image, second.is_valid[image])
     boxes, other_boxes = first.boxes[own][:, None], second.boxes[other]
     distance = (boxes - other_boxes).abs().amax(2)
     ratio = (first.scores[own][:, None] + 1e-6) / (second.scores[other] + 1e-6)
-    is_as_likely = (ratio < _SCORE_RATIO_TOLERANCE) & (1 / ratio < _SCORE_RATIO_TOLERANCE)
-    is_same = is_as_likely & (first.classes[own][:, None] == second.classes[other])
+    has_similar_score = (ratio < _SCORE_RATIO_TOLERANCE) & (1 / ratio < _SCORE_RATIO_TOLERANCE)
+    is_same = has_similar_score & (first.classes[own][:, None] == second.classes[other])
     is_same &= (get_geometry(boxes).compute_iou(boxes, other_boxes) > 0.4) | (distance < 2)
-    is_matched = is_same.any(1) | is_as_likely[:, -1:].any(1)
+    is_matched = is_same.any(1) | has_similar_score[:, -1:].any(1)
     if first.masks is not None and second.masks is not None:
         rows, columns = (is_same & (distance < 1)).nonzero().unbind(1)
         difference = (first.masks[own][rows] - second.masks[other][columns]).abs().mean((1, 2))

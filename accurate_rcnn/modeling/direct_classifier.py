@@ -1,4 +1,4 @@
-"""Classes read directly from a frozen trunk's tokens, most of which a narrow FPN would lose."""
+"""A RoI classifier on the frozen ViT's tokens, which have more channels than a narrow FPN."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from .introspection import can_capture_children
 _POINTS_PER_SIDE = 4
 # With Adam, this multiplies the layer's learning rate.
 _LOGIT_SCALE = 2.5
-# The box head decides between classes that the tokens do not separate, as by their size.
+# The weight of the box head's log-scores. They separate classes that differ only in size.
 _BOX_HEAD_WEIGHT = 0.5
 
 

@@ -1,4 +1,4 @@
-"""FCOS, whose positive points EIoU can choose. See `dense` for the glossary."""
+"""FCOS with optional EIoU assignment of positive points. See `dense` for the glossary."""
 
 import math
 from collections.abc import Sequence
@@ -96,9 +96,9 @@ class AccurateFCOS(PaddedDenseDetector, FCOS):
         if self.match_power is None:
             is_central = shifts.abs().amax(3) < self.center_sampling_radius * strides
             return (is_eligible & is_central) * (1e8 - area(boxes))  # rounds as stock does
-        # A point has no box, so the object's own is centred on it.
+        # A point has no box, so its EIoU is that of the object's box centred on the point.
         quality = eiou(boxes, boxes + shifts.repeat(1, 1, 1, 2), self.match_power) * is_eligible
-        # As many points as stock's square holds.
+        # The number of points in stock's centre-sampling square.
         point_count = min(round((2 * self.center_sampling_radius) ** 2), len(points))
         return quality * (quality >= quality.topk(point_count).values[..., -1:])
 

@@ -49,6 +49,8 @@ _TRAINING_STEPS = {
     StandardROIHeads: "label_and_sample_proposals _sample_proposals _match_and_label_boxes",
     FastRCNNOutputLayers: "losses box_reg_loss predict_boxes_for_gt_classes",
 }
+# A graph captures `PaddedDetector.run_stages`, and skips these callers of it.
+_ENTRY_POINTS = "forward", "inference", "detect", "compute_losses", "compute_training_outputs"
 # Detectron2's classes cannot declare anything, so these two lists do it for them.
 _PADDED_STOCK_CLASSES = DefaultAnchorGenerator, Matcher, BaseMaskRCNNHead
 _CAPTURABLE_STOCK_CLASSES = (
@@ -98,13 +100,15 @@ def _is_intercepted(module: nn.Module) -> bool:
     return "forward" in vars(module) or has_hooks(module)
 
 
-def can_run_padded(component: Any, is_in_forward: bool = False) -> bool:
+def can_run_padded(component: Any, is_in_forward: bool = False, for_losses: bool = False) -> bool:
     """Return whether the padded path may replace the steps of `component` in its current mode.
 
     Args:
         is_in_forward: the caller is `component.forward`, whose overrides and hooks have run.
+        for_losses: check the training steps in evaluation mode too.
     """
-    tables = [_STEPS, _TRAINING_STEPS] if getattr(component, "training", True) else [_STEPS]
+    is_training = for_losses or getattr(component, "training", True)
+    tables = [_STEPS, _TRAINING_STEPS] if is_training else [_STEPS]
     steps = [x for table in tables for base, x in table.items() if isinstance(component, base)]
     names = set(" ".join(steps).split()) - ({"forward"} if is_in_forward else set())
     if "forward" in names and has_hooks(component):
@@ -123,6 +127,9 @@ def get_capture_blocker(model: Any) -> str | None:
     """Return why `model` cannot run as a CUDA graph, or None if it can."""
     if not can_run_padded(model):
         return "it has a stock component, or one with a hook or an overridden step"
+    base = next(x for x in reversed(type(model).__mro__) if "run_stages" in vars(x))
+    if not inherits_methods(model, base, *_ENTRY_POINTS):
+        return "it overrides a method that a graph would skip, such as `compute_losses` or `detect`"
     if get_bn_modules(model):
         return "padding would change its batch statistics"
     if any(map(_is_intercepted, model.modules())):

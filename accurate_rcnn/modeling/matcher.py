@@ -12,8 +12,8 @@ from .introspection import can_capture_children
 class EIoUMatcher(Matcher):
     """Positives are decided by EIoU and negatives by IoU; the boxes in between are ignored.
 
-    Low-quality matches are by IoU too: many anchors tie for an object that is smaller than they
-    are, and it needs them all. With power 0 the labels are those of the stock `Matcher`.
+    Low-quality matches also use IoU, so that a small object keeps all the anchors that contain it
+    and tie in IoU. With power 0 the labels are those of the stock `Matcher`.
     """
 
     supports_capture = can_capture_children
@@ -32,7 +32,7 @@ class EIoUMatcher(Matcher):
         return True
 
     def __call__(self, match_quality_matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """Stock's interface, which serves only with power 0."""
+        """Stock's interface on an IoU matrix. Raises UserError unless `power` is 0."""
         if self.power:
             raise UserError(
                 "EIoUMatcher needs the boxes, and this model gives it only their IoU matrix. Call "

@@ -147,7 +147,7 @@ class PaddedDetector(nn.Module):
         self, inputs: Examples | PaddedBatch, training: bool, limits: DetectionLimits = MODEL_LIMITS
     ) -> Any:
         """`run_stages` on the padded path if possible, with a fallback to the torch backend."""
-        if can_run_padded(self):
+        if can_run_padded(self, for_losses=training):
             inputs = self._collate(inputs, training)
         elif isinstance(inputs, PaddedBatch):
             inputs = convert_to_examples(inputs)

@@ -130,7 +130,7 @@ class EIoURPN(RPNAdapter):
     def _sum_losses(
         self, logits: Tensor, deltas: Tensor, anchors: Tensor, targets: Tensor, labels: Tensor
     ) -> TrainingOutputs:
-        """`labels` is Tensor[N, S]. The others have one value or one box for each label."""
+        """`labels` is Tensor[N, S]. Each other argument has one value or box per label."""
         image_count, labels = len(labels), labels.flatten()
         deltas, anchors, targets = (boxes.flatten(0, -2) for boxes in (deltas, anchors, targets))
         is_positive = labels == 1

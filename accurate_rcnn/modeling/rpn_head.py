@@ -1,4 +1,4 @@
-"""Two cheaper ways to run an unmodified `StandardRPNHead` with one hidden convolution."""
+"""Faster equivalents of an unmodified `StandardRPNHead` with one hidden convolution."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def predict_sampled_anchors(
 ) -> tuple[Tensor, Tensor]:
     """Run a standard head only on the 3x3 patches under the anchors at Tensor[N, S] `positions`.
 
-    Only these have a gradient, so the backward pass over the whole pyramid is saved.
+    Only these have a gradient, so this avoids a backward pass over the whole pyramid.
 
     Returns:
         logits: Tensor[N * S]

@@ -1,4 +1,4 @@
-"""Random boxes near objects, from which a box head learns before the RPN proposes any."""
+"""Randomly shifted ground-truth boxes, which are positive RoIs even while the RPN is untrained."""
 
 import torch
 from torch import Tensor

@@ -13,6 +13,7 @@ from models import (
 
 from accurate_rcnn import collate_examples
 from accurate_rcnn.graphs import GraphedDetections, GraphedLosses, runner
+from accurate_rcnn.graphs.signature import ModelSignature
 from accurate_rcnn.modeling import AccurateRCNN
 
 
@@ -85,23 +86,38 @@ def test_detections_survive_later_replays_and_follow_the_models_settings(device)
 
 
 def test_replays_follow_changes_inside_containers_and_helper_objects(device):
-    model, reference = make_models(device)
-    graphed, batch = GraphedLosses(model), make_batch(64, 96)
-    changes = [
-        lambda rpn: rpn.post_nms_topk.update({True: 5}),
-        lambda rpn: rpn.anchor_matcher.thresholds.__setitem__(1, 0.05),
-        lambda rpn: setattr(rpn.anchor_matcher, "power", 2.0),
-        lambda rpn: setattr(rpn.box2box_transform, "weights", (2.0, 2.0, 3.0, 3.0)),
-        lambda rpn: rpn.loss_weight.update(loss_rpn_cls=3.0),
-    ]
-    previous = graphed(batch, torch.ones((), device=device)).losses
-    for change in changes:
-        for side in (model, reference):
-            change(side.proposal_generator)
-        assert_same_step(graphed, reference, batch)
-        previous, before = reference.compute_losses(batch), previous
-        assert any(not torch.isclose(previous[name], before[name]) for name in before)
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    graphed, rpn = GraphedDetections(model), model.proposal_generator
+    previous = graphed(batch)
+    for change in (
+        lambda: rpn.post_nms_topk.update({False: 5}),
+        lambda: setattr(rpn.box2box_transform, "weights", (0.1, 0.1, 0.2, 0.2)),
+    ):
+        change()
+        actual = graphed(batch)
+        assert_same_padded_detections(actual, model.detect(batch))
+        assert not torch.allclose(actual.boxes, previous.boxes, atol=0.1)
+        previous = actual
     assert graphed.graphs and not model.backend_selector.has_failed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rpn: rpn.anchor_matcher.thresholds.__setitem__(1, 0.05),
+        lambda rpn: rpn.anchor_matcher.labels.append(1),
+        lambda rpn: setattr(rpn.anchor_matcher, "power", 2.0),
+        lambda rpn: setattr(rpn.box_loss, "beta", 0.5),
+        lambda rpn: rpn.loss_weight.update(loss_rpn_cls=3.0),
+        lambda rpn: rpn.rpn_head.conv.bias.requires_grad_(False),
+    ],
+)
+def test_the_signature_covers_nested_state(change):
+    model = make_model()
+    signature = ModelSignature(model)
+    assert signature.is_current() and ModelSignature(model).constants == signature.constants
+    change(model.proposal_generator)
+    assert not signature.is_current() and ModelSignature(model).constants != signature.constants
 
 
 def test_assigning_equal_values_keeps_the_graph_and_later_changes_are_seen(device):

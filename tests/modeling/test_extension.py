@@ -110,6 +110,15 @@ def test_a_declaration_covers_its_own_class_and_no_hook():
     assert not can_run_padded(model)
 
 
+@pytest.mark.parametrize("method", ["detect", "compute_losses"])
+def test_a_declared_model_gets_no_graph_that_would_skip_its_override(method):
+    model, members = make_model(), {"supports_capture": lambda _: True}
+    model.__class__ = type("Declared", (AccurateRCNN,), members)
+    assert get_capture_blocker(model) is None
+    model.__class__ = type("Overriding", (AccurateRCNN,), members | {method: lambda *_: None})
+    assert method in get_capture_blocker(model)
+
+
 def test_a_hook_on_any_module_runs():
     examples = make_examples((3, 2))
     model = make_model()

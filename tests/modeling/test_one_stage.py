@@ -269,6 +269,7 @@ def test_an_overridden_step_is_called(monkeypatch, name, base):
         expected = padded(examples) | {"loss_custom": torch.zeros(())}
         torch.testing.assert_close(model(examples), expected)
         assert_same_results(model.eval()(examples), padded.eval()(examples))
+        assert "loss_custom" in model.compute_losses(collate_examples(examples))
     with pytest.raises(UserError, match=r"MATCH_ON True needs .* no step overridden"):
         build_model(make_config(name, {"MODEL.META_ARCHITECTURE": "Custom"}))
 

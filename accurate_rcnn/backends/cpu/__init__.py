@@ -1,4 +1,4 @@
-"""The CPU backend. A synchronisation costs nothing there, so it skips the padding."""
+"""The CPU backend. Reading values is free on a CPU, so it skips padded rows."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from ..conv import ConvShape, FusedConvFunction, get_compute_dtype, to_channels_
 from .conv import run_onednn_conv
 from .matching import find_overlaps
 from .sampler import CpuSampler
-from .winograd import WinogradConvFunction, repays_weight_transform, supports_winograd
+from .winograd import WinogradConvFunction, amortizes_weight_transform, supports_winograd
 
 
 class CpuBackend(Backend):
@@ -77,7 +77,7 @@ class WinogradCpuBackend(CpuBackend):
         relu: bool,
     ) -> Tensor:
         is_fp32 = get_compute_dtype(x) == torch.float32
-        if not (is_fp32 and supports_winograd(weight, shape) and repays_weight_transform(x)):
+        if not (is_fp32 and supports_winograd(weight, shape) and amortizes_weight_transform(x)):
             return super().convolve(x, weight, bias, residual, shape, relu)
         if residual is None:
             return WinogradConvFunction.apply(x, weight, bias, relu)

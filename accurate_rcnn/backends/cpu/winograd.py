@@ -45,8 +45,8 @@ def supports_winograd(weight: Tensor, shape: ConvShape) -> bool:
     )
 
 
-def repays_weight_transform(x: Tensor) -> bool:
-    """Return whether Tensor[N, C, H, W] `x` is large enough to transform a weight for."""
+def amortizes_weight_transform(x: Tensor) -> bool:
+    """Return whether Tensor[N, C, H, W] `x` is large enough to amortise `transform_weight`."""
     return x.numel() >= _MIN_CELLS * x.shape[1]
 
 

@@ -41,7 +41,7 @@ def _suppression_kernel(
 def _greedy_kernel(
     bits: tensor, counts: tensor, keep_flags: tensor, capacity: tensor, WORDS: constexpr
 ) -> None:
-    """Settle 32 boxes at a time, as the fixed point of "kept unless a kept box suppresses it"."""
+    """Resolve 32 boxes at a time, as the fixed point of "kept unless a kept box suppresses it"."""
     group, bit, words = tl.program_id(0), tl.arange(0, 32), tl.arange(0, WORDS)
     count, first_box = tl.load(counts + group), group.to(tl.int64) * capacity
     kept_words, word = tl.zeros((WORDS,), tl.int32), 0
