@@ -204,7 +204,7 @@ def test_keypoints_become_a_field(detection_count):
 
 
 def test_a_model_trained_on_tiles_is_tiled_by_default(trained, detector, path, tmp_path):
-    content = torch.load(trained / "model_final.pth")
+    content = torch.load(trained / "model_best.pth")  # the one that `detector` has
     content["config"]["INPUT.TILE_SIZE"] = 64
     torch.save(content, model := tmp_path / "model.pth")
     image = Image.new("RGB", (200, 160), (30, 30, 30))
