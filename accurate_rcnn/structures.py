@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.layers import paste_masks_in_image
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
@@ -69,25 +68,6 @@ class PaddedBatch(NamedTuple):
         fields: list[Any] = [None if field is None else function(field) for field in self]
         return PaddedBatch(*fields)
 
-    def to_examples(self) -> list[dict[str, Any]]:
-        """Return Detectron2's list of dicts, with the masks pasted into their images."""
-        examples: list[dict[str, Any]] = []
-        for index, (height, width) in enumerate(self.image_sizes.tolist()):
-            examples.append({"image": self.images[index, :, :height, :width]})
-            if self.gt_boxes is None or self.gt_classes is None:
-                continue
-            slots = index, self.gt_classes[index] >= 0
-            boxes, size = self.gt_boxes[slots], (height, width)
-            instances = Instances(size, gt_boxes=Boxes(boxes), gt_classes=self.gt_classes[slots])
-            if self.gt_masks is not None and self.gt_has_mask is not None:
-                pasted = paste_masks_in_image(self.gt_masks[slots].float(), boxes, size)
-                instances.gt_masks, instances.gt_has_mask = (
-                    BitMasks(pasted),
-                    self.gt_has_mask[slots],
-                )
-            examples[-1]["instances"] = instances
-        return examples
-
 
 class PaddedProposals(NamedTuple):
     """The RPN's output, best first."""
@@ -116,14 +96,12 @@ class PaddedDetections(NamedTuple):
     @classmethod
     def from_instances(cls, results: Sequence[Instances]) -> "PaddedDetections":
         """Pad the output of `model.inference(..., do_postprocess=False)`."""
-        has_masks = results[0].has("pred_masks")
-        return cls(
-            pad_tensors([result.pred_boxes.tensor for result in results]),
-            pad_tensors([result.scores for result in results]),
-            pad_tensors([result.pred_classes for result in results]),
-            pad_tensors([torch.ones_like(result.scores, dtype=torch.bool) for result in results]),
-            pad_tensors([result.pred_masks[:, 0] for result in results]) if has_masks else None,
-        )
+        scores, is_valid = pad_with_flags([result.scores for result in results])
+        boxes = pad_tensors([result.pred_boxes.tensor for result in results])
+        classes, masks = pad_tensors([result.pred_classes for result in results]), None
+        if results[0].has("pred_masks"):
+            masks = pad_tensors([result.pred_masks[:, 0] for result in results])
+        return cls(boxes, scores, classes, is_valid, masks)
 
     def to_instances(self, image_sizes: Sequence[tuple[int, int]]) -> list[Instances]:
         """Return the `Instances` of the first `len(image_sizes)` images, without pasting masks."""
@@ -213,6 +191,18 @@ def pad_tensors(tensors: Sequence[Tensor], capacity: int = 1, value: float = 0) 
     for index, tensor in enumerate(tensors):
         padded[index, : len(tensor)] = tensor
     return padded
+
+
+def pad_with_flags(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return `pad_tensors(tensors)`, and bool Tensor[N, rows], which is False in the padding."""
+    flags = [tensor.new_ones(len(tensor), dtype=torch.bool) for tensor in tensors]
+    return pad_tensors(tensors), pad_tensors(flags)
+
+
+def pad_gt_boxes(targets: Sequence[Instances]) -> tuple[Tensor, Tensor]:
+    """Return the `gt_boxes` of `targets` as Tensor[N, M, 4], and their counts, Tensor[N]."""
+    boxes, is_valid = pad_with_flags([target.gt_boxes.tensor for target in targets])
+    return boxes, is_valid.sum(1)
 
 
 def round_up(value: Any, multiple: int) -> Any:

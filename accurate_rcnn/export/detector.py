@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..backends import use_backend
 from ..backends.onnx import FixedShapeOnnxBackend, OnnxBackend, call_function
-from ..ops.boxes import clip_boxes, is_nonempty
+from ..modeling.limits import DetectionLimits
+from ..ops.geometry import get_geometry
 from ..ops.pasting import paste_masks
 from ..ops.resize import resize_like_pillow
 from ..structures import PaddedBatch, PaddedDetections, round_up
@@ -68,11 +69,9 @@ class WholeDetector(nn.Module):
             pixels = self._resize_to_fixed_size(pixels)
         else:
             pixels = self._resize(pixels, size, resized, cell_counts, cells)
-        for module in self.model.modules():
-            if hasattr(module, "test_score_thresh"):
-                vars(module)["test_score_thresh"] = score_threshold
+        limits = DetectionLimits(score_threshold)
         with use_backend(backend):
-            detections = self.model.detect(PaddedBatch(pixels, resized[None]))
+            detections = self.model.detect(PaddedBatch(pixels, resized[None]), limits)
         return cell_counts, *self._postprocess(detections, size, resized, image.shape[:2])
 
     def _compute_resized_size(self, size: Tensor) -> Tensor:
@@ -110,9 +109,9 @@ class WholeDetector(nn.Module):
     def _postprocess(
         self, detections: PaddedDetections, size: Tensor, resized: Tensor, shape: torch.Size
     ) -> list[Tensor]:
-        scale = (size.float() / resized.float()).flip(0).repeat(2)
-        boxes = clip_boxes(detections.boxes * scale, size[None])[0]
-        is_valid = detections.is_valid[0] & is_nonempty(boxes)
+        geometry, factors = get_geometry(detections.boxes), (size.float() / resized.float()).flip(0)
+        boxes = geometry.clip(geometry.scale(detections.boxes, factors), size[None])[0]
+        is_valid = detections.is_valid[0] & geometry.is_nonempty(boxes)
         if self.fixed_size:
             scores, rows = torch.where(is_valid, detections.scores[0], 0.0).topk(len(boxes))
             boxes = torch.where(is_valid[:, None], boxes, 0.0)

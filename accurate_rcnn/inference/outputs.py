@@ -15,6 +15,7 @@ import numpy as np
 from ..data.drafts import DESCRIPTION, MARK_KEY, compute_mark
 from ..data.paths import get_suffix
 from ..errors import UserError
+from ..evaluation.detections import Detections
 from ..files import atomic_write, open_appender
 from ..output_directory import DRAFT_IMAGE_DIRECTORY, DrawingDirectory
 from .inputs import Input
@@ -58,13 +59,10 @@ def open_csv_writer(path: Path) -> Iterator[Writer]:
     def write(result: Result) -> None:
         frame = result.frame
         leading_cells = [escape_formula(frame.source.path), frame.frame_index, frame.status]
+        scores, boxes = result.detections.scores.tolist(), result.detections.boxes.tolist()
         rows = [
-            [
-                escape_formula(result.class_names[detection.label]),
-                round(detection.score or 0, 4),
-                *round_coordinates(detection.box),
-            ]
-            for detection in result.detections
+            [escape_formula(name), round(score, 4), *round_coordinates(box)]
+            for name, score, box in zip(result.get_detected_names(), scores, boxes)
         ]
         append(_format_rows([leading_cells + row for row in rows or [[None] * 6]]))
 
@@ -104,15 +102,16 @@ def link_draft_images(inputs: list[Input], output_directory: Path) -> None:
         link.symlink_to(target)
 
 
-def _convert_to_coco(detection: Any) -> dict[str, Any]:
-    (x1, y1, x2, y2), mask = detection.box, detection.mask
+def _convert_to_coco(detections: Detections, index: int) -> dict[str, Any]:
+    x1, y1, x2, y2 = detections.boxes[index].tolist()
+    mask = detections.masks[index] if detections.masks else None
     return {
-        "category_id": detection.label + 1,
+        "category_id": int(detections.labels[index]) + 1,
         "bbox": round_coordinates([x1, y1, x2 - x1, y2 - y1]),
         "area": int(mask.pixels.sum()) if mask else round((x2 - x1) * (y2 - y1), 2),
         "iscrowd": 0,
         "segmentation": mask.to_polygons() if mask else [],
-        "score": round(detection.score or 0, 4),
+        "score": round(float(detections.scores[index]), 4),
     }
 
 
@@ -130,11 +129,11 @@ def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
         height, width = frame.pixels.shape[:2]
         image_annotations = [
             {
-                "id": annotations.count + number,
+                "id": annotations.count + index + 1,
                 "image_id": images.count + 1,
-                **_convert_to_coco(detection),
+                **_convert_to_coco(result.detections, index),
             }
-            for number, detection in enumerate(result.detections, 1)
+            for index in range(len(result.detections))
         ]
         images.append(
             {

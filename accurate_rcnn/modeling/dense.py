@@ -1,4 +1,4 @@
-"""What RetinaNet and FCOS share: the head's options, the focal loss and the choice of detections.
+"""The base of RetinaNet and FCOS: head options, focal loss and selection of detections.
 
 Glossary:
     N: images in the batch
@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import FPN, META_ARCH_REGISTRY, build_backbone
-from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from detectron2.modeling.meta_arch.dense_detector import DenseDetector
 from fvcore.nn import sigmoid_focal_loss
@@ -24,18 +23,16 @@ from torch import Tensor, nn
 from ..backends import get_backend
 from ..errors import UserError, format_names
 from ..layers.dense_frm import ReassignedConv
-from ..ops.boxes import clip_boxes, gather_boxes
+from ..ops.boxes import gather_boxes
+from ..ops.geometry import AXIS_ALIGNED
 from ..structures import GroundTruth, PaddedBatch, PaddedDetections, TrainingOutputs
 from .anchors import AnchorGrid
-from .introspection import can_bypass, inherits_methods
+from .limits import DetectionLimits
 from .padded import Examples, PaddedDetector
-
-# For each level. The memory of NMS on a GPU grows with the square of this.
-_MAX_CANDIDATE_COUNT = 6000
 
 
 class Targets(NamedTuple):
-    """What each anchor learns."""
+    """The training target of each anchor."""
 
     labels: Tensor  # [N, A] 1 (positive), 0 (negative) or -1 (ignored)
     gt_indices: Tensor  # [N, A] the object of each positive anchor
@@ -50,21 +47,14 @@ class Matches(NamedTuple):
 
 
 class PaddedDenseDetector(PaddedDetector):
-    """The padded stages of a `DenseDetector`. It runs as the stock class if a step is overridden.
+    """The padded stages of a `DenseDetector`. An overridden step makes it run as stock.
 
     Args:
         nms_power: the exponent of the centerness in the NMS's EIoU. 0 compares by IoU.
         frm_channels: width of the FRM in the last convolution of each tower. 0 adds none.
     """
 
-    stock_class: ClassVar[Any]
-    stock_steps: ClassVar[tuple[str, ...]] = (
-        "forward_training",
-        "label_anchors",
-        "losses",
-        "forward_inference",
-        "inference_single_image",
-    )
+    geometry = AXIS_ALIGNED
     initial_normalizer: ClassVar[float]
     normalizer_momentum = 0.9
     loss_normalizer: Tensor
@@ -114,13 +104,6 @@ class PaddedDenseDetector(PaddedDetector):
             "frm_channels": model.FRM.CHANNELS if model.FRM.ENABLED else 0,
         }
 
-    def supports_padding(self) -> bool:
-        return (
-            super().supports_padding()
-            and inherits_methods(self, self.stock_class, *self.stock_steps)
-            and can_bypass(self.anchor_generator, DefaultAnchorGenerator, "_grid_anchors")
-        )
-
     def _assign_anchors(self, anchors: Tensor, levels: Tensor, objects: GroundTruth) -> Targets:
         """`anchors` is Tensor[A, 4], and `levels` Tensor[A], the index of each one's level."""
         raise NotImplementedError
@@ -140,7 +123,7 @@ class PaddedDenseDetector(PaddedDetector):
         return logits.sigmoid()
 
     def _run_padded_stages(
-        self, batch: PaddedBatch, training: bool, proposals: Any
+        self, batch: PaddedBatch, training: bool, proposals: Any, limits: DetectionLimits
     ) -> tuple[Any, Any]:
         if batch.canvas_sizes is not None:
             raise UserError("A one-stage head cannot ignore a margin. Set `canvas_sizes` to None.")
@@ -153,7 +136,7 @@ class PaddedDenseDetector(PaddedDetector):
         ]
         if training:
             return self._compute_dense_losses(predictions, grid, batch.get_ground_truth()), None
-        return self._select_detections(predictions, grid, batch.image_sizes), None
+        return self._select_detections(predictions, grid, batch.image_sizes, limits), None
 
     def _compute_dense_losses(
         self, predictions: list[list[Tensor]], grid: AnchorGrid, objects: GroundTruth
@@ -185,35 +168,35 @@ class PaddedDenseDetector(PaddedDetector):
         )
 
     def _select_detections(
-        self, predictions: list[list[Tensor]], grid: AnchorGrid, image_sizes: Tensor
+        self,
+        predictions: list[list[Tensor]],
+        grid: AnchorGrid,
+        image_sizes: Tensor,
+        limits: DetectionLimits,
     ) -> PaddedDetections:
         """As stock: each level's best pairs of an anchor and a class, then NMS by class."""
-        limit, class_count = self.test_topk_candidates, self.num_classes
-        best = [
-            F.pad(self._compute_scores(*outputs).flatten(1), (0, limit), value=-math.inf).topk(
-                limit
-            )
-            for outputs in zip(*predictions)
-        ]
+        limit, class_count = limits.get_candidate_count(self.test_topk_candidates), self.num_classes
+        levels = (self._compute_scores(*outputs).flatten(1) for outputs in zip(*predictions))
+        best = [F.pad(scores, (0, limit), value=-math.inf).topk(limit) for scores in levels]
         scores, indices = (torch.stack(field, 1) for field in zip(*best))
         anchor_indices = indices // class_count + grid.starts[:, None]
         anchor_indices = torch.where(scores >= 0, anchor_indices, 0).flatten(1)
         scores, classes = scores.flatten(1), (indices % class_count).flatten(1)
-        boxes = self.box2box_transform.apply_deltas(
-            gather_boxes(torch.cat(predictions[1], 1), anchor_indices).flatten(0, 1),
-            grid.compute_boxes(grid.locate(anchor_indices)).flatten(0, 1),
-        ).reshape(scores.shape[0], -1, 4)
-        is_candidate = (scores > self.test_score_thresh) & boxes.sum(2).isfinite()
+        deltas = gather_boxes(torch.cat(predictions[1], 1), anchor_indices)
+        anchors = grid.compute_boxes(grid.locate(anchor_indices))
+        boxes = self.geometry.decode(deltas, anchors, self.box2box_transform)
+        threshold = limits.get_score_threshold(self.test_score_thresh)
+        is_candidate = (scores > threshold) & boxes.sum(2).isfinite()
         boxes = torch.where(is_candidate[..., None], boxes, 0.0)
         kept, is_valid = get_backend(boxes.device).select_by_nms(
             _separate_classes(boxes, classes, class_count)[:, None],
             torch.where(is_candidate, scores, -math.inf)[:, None],
             self.test_nms_thresh,
             self.nms_power,
-            self.max_detections_per_image,
+            limits.detection_count or self.max_detections_per_image,
         )
         return PaddedDetections(
-            clip_boxes(gather_boxes(boxes, kept), image_sizes) * is_valid[..., None],
+            self.geometry.clip(gather_boxes(boxes, kept), image_sizes) * is_valid[..., None],
             torch.where(is_valid, scores.gather(1, kept), 0.0),
             classes.gather(1, kept),
             is_valid,
@@ -243,11 +226,6 @@ def _separate_classes(boxes: Tensor, classes: Tensor, class_count: int) -> Tenso
     span = coordinates.amax(1) - coordinates.amin(1) + 1
     cells = torch.stack([classes % side, classes // side] * 2, 2)
     return boxes + cells * span[:, None, None]
-
-
-def compute_candidate_count(detection_count: int) -> int:
-    """Return the `TOPK_CANDIDATES_TEST` for `detection_count`, in stock's ratio of 1000 to 100."""
-    return min(10 * detection_count, _MAX_CANDIDATE_COUNT)
 
 
 def is_one_stage(cfg: CfgNode) -> bool:

@@ -1,4 +1,4 @@
-"""Classes read directly from a frozen trunk's tokens, most of which a narrow FPN would lose."""
+"""A RoI classifier on the frozen ViT's tokens, which have more channels than a narrow FPN."""
 
 import torch
 import torch.nn.functional as F
@@ -6,16 +6,19 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
 from ..backends.sampler import RoIs, Sampler
+from .introspection import can_capture_children
 
 _POINTS_PER_SIDE = 4
 # With Adam, this multiplies the layer's learning rate.
 _LOGIT_SCALE = 2.5
-# The box head decides between classes that the tokens do not separate, as by their size.
+# The weight of the box head's log-scores. They separate classes that differ only in size.
 _BOX_HEAD_WEIGHT = 0.5
 
 
 class DirectClassifier(nn.Module):
     """One linear layer, which starts at zero, on the normalised mean token under a RoI."""
+
+    supports_capture = can_capture_children
 
     def __init__(self, input_shape: ShapeSpec, class_count: int) -> None:
         super().__init__()

@@ -8,31 +8,30 @@ Glossary:
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import FastRCNNOutputLayers
-from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ..backends import get_backend
-from ..ops.boxes import clip_boxes, gather_boxes
-from ..ops.eiou import iou
+from ..ops.boxes import gather_boxes
+from ..ops.geometry import AXIS_ALIGNED
 from ..ops.voting import vote_boxes
-from ..structures import PaddedDetections, TrainingOutputs, pad_tensors
+from ..structures import PaddedDetections, TrainingOutputs
+from .adapters.fast_rcnn import OutputLayersAdapter, Predictions
 from .box_loss import BoxLoss
-from .introspection import inherits_methods
-
-# Class logits and box deltas, as in stock; with a quality head, its logits follow.
-Predictions = Sequence[Tensor]
+from .introspection import can_capture_children
+from .limits import MODEL_LIMITS, DetectionLimits
 
 
-class AccurateOutputLayers(FastRCNNOutputLayers):
+class AccurateOutputLayers(OutputLayersAdapter):
     """The stock predictor in fp32, with the IoU family of losses, a quality head and box voting."""
+
+    geometry = AXIS_ALIGNED
+    supports_capture = can_capture_children
 
     @configurable
     def __init__(
@@ -69,13 +68,7 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
             return (*stock, self.quality(x)[:, 0]) if self.quality else stock
 
     def supports_padding(self) -> bool:
-        """Return whether the padded methods compute what stock's methods would."""
-        steps = "losses", "inference", "predict_boxes", "predict_boxes_for_gt_classes"
-        uses_sigmoid = getattr(self, "use_sigmoid_ce", False)  # only on Detectron2's main branch
-        return (
-            inherits_methods(self, AccurateOutputLayers, "predict_probs", "box_reg_loss", *steps)
-            and not uses_sigmoid
-        )
+        return not getattr(self, "use_sigmoid_ce", False)  # only on Detectron2's main branch
 
     def compute_losses(
         self, predictions: Predictions, boxes: Tensor, targets: Tensor, classes: Tensor
@@ -111,7 +104,7 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         self, proposal_boxes: Tensor, gt_boxes: Tensor, pred_deltas: Tensor, gt_classes: Tensor
     ) -> Tensor:
         """Summed over the foreground and divided by the number of all RoIs, as in stock."""
-        deltas = _select_class(pred_deltas, gt_classes)
+        deltas = self._select_class(pred_deltas, gt_classes)
         loss = self.box_loss(deltas, proposal_boxes, gt_boxes, self._is_foreground(gt_classes))
         return loss / (gt_classes >= 0).sum().clamp(min=1)
 
@@ -122,12 +115,17 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         if not self.quality:
             return {}
         is_foreground = self._is_foreground(classes)
-        overlap = iou(targets, self.refine_boxes(predictions, boxes, classes))
+        overlap = self.geometry.compute_iou(targets, self.refine_boxes(predictions, boxes, classes))
         expected = torch.where(is_foreground, (2 * overlap - 1).clamp(min=0), 0.0)
         loss = F.binary_cross_entropy_with_logits(
             predictions[2], expected, is_foreground.float(), reduction="sum"
         )
         return {"loss_quality": loss / (classes >= 0).sum().clamp(min=1)}
+
+    def _select_class(self, deltas: Tensor, classes: Tensor) -> Tensor:
+        """Tensor[B, K * 4] or Tensor[B, 4] -> Tensor[B, 4]"""
+        per_class = deltas.unflatten(1, (-1, self.geometry.coordinate_count))
+        return gather_boxes(per_class, classes.clamp(0, per_class.shape[1] - 1)[:, None])[:, 0]
 
     def _is_foreground(self, classes: Tensor) -> Tensor:
         return (classes >= 0) & (classes < self.num_classes)
@@ -135,7 +133,8 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
     @torch.no_grad()
     def refine_boxes(self, predictions: Predictions, boxes: Tensor, classes: Tensor) -> Tensor:
         """Return Tensor[B, 4], the predicted box of each RoI for its class in `classes`."""
-        return self.box2box_transform.apply_deltas(_select_class(predictions[1], classes), boxes)
+        deltas = self._select_class(predictions[1], classes)
+        return self.geometry.decode(deltas, boxes, self.box2box_transform)
 
     def weight_by_quality(self, probabilities: Tensor, predictions: Predictions) -> Tensor:
         """Return the scores for Tensor[..., K + 1] `probabilities`."""
@@ -144,7 +143,12 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         return probabilities * predictions[2].sigmoid().sqrt()[..., None]
 
     def select_detections(
-        self, boxes: Tensor, scores: Tensor, is_valid: Tensor, image_sizes: Tensor
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        is_valid: Tensor,
+        image_sizes: Tensor,
+        limits: DetectionLimits = MODEL_LIMITS,
     ) -> tuple[PaddedDetections, Tensor]:
         """Apply the score threshold, NMS within each class, the limit and box voting.
 
@@ -160,12 +164,15 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
         roi_count, class_count = scores.shape[1], self.num_classes
         is_valid = is_valid & (boxes.sum(2) + scores.sum(2)).isfinite()
         scores = torch.where(is_valid[..., None], scores[..., :-1], -math.inf).transpose(1, 2)
-        boxes = clip_boxes(boxes.reshape(boxes.shape[0], roi_count, -1, 4), image_sizes)
-        boxes = boxes.transpose(1, 2).expand(-1, class_count, -1, -1)
-        limit = self.test_topk_per_image
+        boxes = boxes.reshape(boxes.shape[0], roi_count, -1, self.geometry.coordinate_count)
+        boxes = (
+            self.geometry.clip(boxes, image_sizes).transpose(1, 2).expand(-1, class_count, -1, -1)
+        )
+        limit = limits.detection_count or self.test_topk_per_image
+        threshold = limits.get_score_threshold(self.test_score_thresh)
         kept, is_kept = get_backend(boxes.device).select_by_nms(
             boxes,
-            torch.where(scores > self.test_score_thresh, scores, -math.inf),
+            torch.where(scores > threshold, scores, -math.inf),
             self.test_nms_thresh,
             0.0,
             limit if limit >= 0 else class_count * roi_count,
@@ -178,48 +185,3 @@ class AccurateOutputLayers(FastRCNNOutputLayers):
             kept_boxes = vote_boxes(kept_boxes, classes, boxes, voter_scores, self.vote_threshold)
         kept_boxes = torch.where(is_kept[..., None], kept_boxes, 0.0)
         return PaddedDetections(kept_boxes, kept_scores, classes, is_kept), rois
-
-    # Stock's methods, on lists of `Instances`.
-
-    def losses(self, predictions: Predictions, proposals: list[Instances]) -> dict[str, Tensor]:
-        classes = torch.cat([rois.gt_classes for rois in proposals])
-        boxes = Boxes.cat([rois.proposal_boxes for rois in proposals])
-        # An image without objects has no `gt_boxes`, and no foreground.
-        targets = Boxes.cat([r.get_fields().get("gt_boxes", r.proposal_boxes) for r in proposals])
-        quality = self._compute_quality_loss(predictions, boxes.tensor, targets.tensor, classes)
-        return super().losses(predictions[:2], proposals) | quality
-
-    def inference(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        boxes = self.predict_boxes(predictions, proposals)
-        return self.select_instances(boxes, self.predict_probs(predictions, proposals), proposals)
-
-    def select_instances(
-        self, boxes: Sequence[Tensor], scores: Sequence[Tensor], proposals: list[Instances]
-    ) -> tuple[list[Instances], list[Tensor]]:
-        """`select_detections` for each image's `boxes` and `scores`."""
-        sizes = [rois.image_size for rois in proposals]
-        is_valid = pad_tensors([x.new_ones(len(x), dtype=torch.bool) for x in scores])
-        image_sizes = torch.tensor(sizes, device=is_valid.device)
-        detections, indices = self.select_detections(
-            pad_tensors(boxes), pad_tensors(scores), is_valid, image_sizes
-        )
-        results = detections.to_instances(sizes)
-        return results, [rois[: len(result)] for rois, result in zip(indices, results)]
-
-    def predict_boxes(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        return super().predict_boxes(predictions[:2], proposals)
-
-    def predict_boxes_for_gt_classes(
-        self, predictions: Predictions, proposals: list[Instances]
-    ) -> Any:
-        return super().predict_boxes_for_gt_classes(predictions[:2], proposals)
-
-    def predict_probs(self, predictions: Predictions, proposals: list[Instances]) -> Any:
-        probabilities = torch.cat(super().predict_probs(predictions[:2], proposals))
-        return self.weight_by_quality(probabilities, predictions).split(list(map(len, proposals)))
-
-
-def _select_class(deltas: Tensor, classes: Tensor) -> Tensor:
-    """Tensor[B, K * 4] or Tensor[B, 4] -> Tensor[B, 4]"""
-    per_class = deltas.unflatten(1, (-1, 4))
-    return gather_boxes(per_class, classes.clamp(0, per_class.shape[1] - 1)[:, None])[:, 0]

@@ -6,15 +6,17 @@ from torch import Tensor
 from ..backends import get_backend
 from ..errors import UserError
 from ..structures import pad_tensors
-from .introspection import inherits_methods
+from .introspection import can_capture_children
 
 
 class EIoUMatcher(Matcher):
     """Positives are decided by EIoU and negatives by IoU; the boxes in between are ignored.
 
-    Low-quality matches are by IoU too: many anchors tie for an object that is smaller than they
-    are, and it needs them all. With power 0 the labels are those of the stock `Matcher`.
+    Low-quality matches also use IoU, so that a small object keeps all the anchors that contain it
+    and tie in IoU. With power 0 the labels are those of the stock `Matcher`.
     """
+
+    supports_capture = can_capture_children
 
     def __init__(
         self,
@@ -26,8 +28,11 @@ class EIoUMatcher(Matcher):
         super().__init__(list(thresholds), list(labels), allow_low_quality_matches)
         self.power = power
 
+    def supports_padding(self) -> bool:
+        return True
+
     def __call__(self, match_quality_matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """Stock's interface, which serves only with power 0."""
+        """Stock's interface on an IoU matrix. Raises UserError unless `power` is 0."""
         if self.power:
             raise UserError(
                 "EIoUMatcher needs the boxes, and this model gives it only their IoU matrix. Call "
@@ -95,10 +100,3 @@ def build_anchor_matcher(cfg: CfgNode, settings: CfgNode) -> EIoUMatcher:
     positive = max([*lower, positive + eiou.MATCH_THRESH_SHIFT * eiou.MATCH_ON])
     power = eiou.CENTERNESS_POWER if eiou.MATCH_ON else 0.0
     return EIoUMatcher([*lower, positive], settings.IOU_LABELS, True, power)
-
-
-def can_match_padded(matcher: Matcher) -> bool:
-    """Return whether `EIoUMatcher.convert(matcher).label_boxes` gives `matcher`'s labels."""
-    return type(matcher) is Matcher or inherits_methods(
-        matcher, EIoUMatcher, "__call__", "match_boxes"
-    )

@@ -16,8 +16,10 @@ from ..errors import UserError
 from ..structures import round_up
 from .feature_cache import FeatureCache
 from .fpn import DeformableFPN, build_deformable_fpn
+from .introspection import can_capture_children
 from .timm_backbone import (
     PATCH_SIZE,
+    can_capture_timm_model,
     compute_token_maps,
     create_transformer,
     get_pretrained_preprocessing,
@@ -55,6 +57,9 @@ class FrozenTrunk(nn.Module):
             self.input_transform = None if transform is None else transform.to(device, copy=True)
             self.cache = None
         super()._load_from_state_dict(state, prefix, *args)
+
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
@@ -103,6 +108,8 @@ def _crop_padding(image: Tensor) -> Tensor:
 
 class ResNetWithTrunk(Backbone):
     """Adds the trunk's tokens to `resnet`'s res4 and res5, or supplies these if it lacks them."""
+
+    supports_capture = can_capture_children
 
     def __init__(self, resnet: Backbone, trunk: FrozenTrunk) -> None:
         super().__init__()

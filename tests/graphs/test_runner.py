@@ -13,6 +13,7 @@ from models import (
 
 from accurate_rcnn import collate_examples
 from accurate_rcnn.graphs import GraphedDetections, GraphedLosses, runner
+from accurate_rcnn.graphs.signature import ModelSignature
 from accurate_rcnn.modeling import AccurateRCNN
 
 
@@ -58,6 +59,7 @@ def test_a_backbone_that_sees_margins_gets_a_graph_for_each_shape(device, name):
         "MODEL.TIMM.PRETRAINED": False,
     }
     settings = TRUNK | {"MODEL.FPN.NORM": "GN", "MODEL.FPN.OUT_CHANNELS": 32}
+    settings["INPUT.COLOR_JITTER"] = 0.2  # disables the feature cache, which a GPU does not use
     model, reference = make_models(device, settings if name == "trunk" else timm_settings)
     graphed = GraphedLosses(model)
     for size in [(96, 96), (64, 96), (60, 90)]:
@@ -81,6 +83,80 @@ def test_detections_survive_later_replays_and_follow_the_models_settings(device)
     with model.backbone.register_forward_hook(lambda *_: None):
         assert graphed(batches[0]) is None
     assert graphed(batches[0]) is not None and not model.backend_selector.has_failed
+
+
+def test_replays_follow_changes_inside_containers_and_helper_objects(device):
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    graphed, rpn = GraphedDetections(model), model.proposal_generator
+    previous = graphed(batch)
+    for change in (
+        lambda: rpn.post_nms_topk.update({False: 5}),
+        lambda: setattr(rpn.box2box_transform, "weights", (0.1, 0.1, 0.2, 0.2)),
+    ):
+        change()
+        actual = graphed(batch)
+        assert_same_padded_detections(actual, model.detect(batch))
+        assert not torch.allclose(actual.boxes, previous.boxes, atol=0.1)
+        previous = actual
+    assert graphed.graphs and not model.backend_selector.has_failed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rpn: rpn.anchor_matcher.thresholds.__setitem__(1, 0.05),
+        lambda rpn: rpn.anchor_matcher.labels.append(1),
+        lambda rpn: setattr(rpn.anchor_matcher, "power", 2.0),
+        lambda rpn: setattr(rpn.box_loss, "beta", 0.5),
+        lambda rpn: rpn.loss_weight.update(loss_rpn_cls=3.0),
+        lambda rpn: rpn.rpn_head.conv.bias.requires_grad_(False),
+    ],
+)
+def test_the_signature_covers_nested_state(change):
+    model = make_model()
+    signature = ModelSignature(model)
+    assert signature.is_current() and ModelSignature(model).constants == signature.constants
+    change(model.proposal_generator)
+    assert not signature.is_current() and ModelSignature(model).constants != signature.constants
+
+
+def test_assigning_equal_values_keeps_the_graph_and_later_changes_are_seen(device):
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    graphed, rpn = GraphedDetections(model), model.proposal_generator
+    assert graphed(batch).is_valid.sum() > 6
+    graphs = list(graphed.graphs.values())
+    rpn.post_nms_topk, rpn.nms_thresh = dict(rpn.post_nms_topk), rpn.nms_thresh + 0.0
+    graphed(batch)
+    assert [id(entry) for entry in graphed.graphs.values()] == [id(entry) for entry in graphs]
+    rpn.post_nms_topk[False] = 1
+    assert 0 < graphed(batch).is_valid.sum() <= 6
+
+
+class ScaledReLU(torch.nn.Module):
+    call_count = 0
+
+    def __init__(self, counts_calls):
+        super().__init__()
+        self.counts_calls = counts_calls
+
+    def supports_capture(self):
+        return True
+
+    def forward(self, x):
+        if self.counts_calls:
+            self.call_count += 1
+        return x.relu() * 0.5
+
+
+@pytest.mark.parametrize("counts_calls", [False, True])
+def test_a_declared_layer_is_captured_unless_it_changes_its_attributes(device, counts_calls):
+    model, batch = make_model({"MODEL.DEVICE": device}).eval(), make_batch(64, 96)
+    model.roi_heads.box_head.fc_relu1 = ScaledReLU(counts_calls)
+    graphed = GraphedDetections(model)
+    detections = graphed(batch)
+    assert graphed.is_usable() != counts_calls and (detections is None) == counts_calls
+    if not counts_calls:
+        assert_same_padded_detections(detections, model.detect(batch))
 
 
 def test_freezing_parameters_takes_effect(device):

@@ -12,6 +12,8 @@ from PIL import Image
 
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.checkpoint import write_checkpoint
+from accurate_rcnn.export import export_onnx
+from accurate_rcnn.modeling import AccurateOutputLayers
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 # Those that we use among the operators that onnx-tensorrt's table lists for TensorRT 11.5.
@@ -168,6 +170,19 @@ def test_export_replaces_an_earlier_export_or_an_empty_file(trained, exported, t
     previous_inode = path.stat().st_ino
     run_cli("export", trained, "--output", path, "--threshold", 0.4)
     assert path.stat().st_ino != previous_inode and Detector.load(path).class_names == CLASSES
+
+
+def test_a_head_that_only_adds_a_loss_is_exported(trained, tmp_path, reuse_graph):
+    class LossPredictor(AccurateOutputLayers):
+        def losses(self, predictions, proposals):
+            return super().losses(predictions, proposals) | {"loss_extra": predictions[0].mean()}
+
+    detector = Detector.load(trained, **EXACT)
+    detector.model.roi_heads.box_predictor.__class__ = LossPredictor
+    assert export_onnx(detector, tmp_path / "a.onnx").compared_count > 0
+    LossPredictor.predict_probs = lambda *_: None
+    with pytest.raises(UserError, match="supports_padding"):
+        export_onnx(detector, tmp_path / "b.onnx")
 
 
 def test_a_wrong_graph_is_not_written(trained, tmp_path, capsys, reuse_graph):

@@ -6,11 +6,12 @@ from detectron2.modeling import build_model
 from detectron2.modeling.matcher import Matcher
 from detectron2.utils.events import EventStorage
 from helpers import DEVICES
-from models import CASCADE, make_config, make_examples, make_model
+from models import CASCADE, assert_same_padded_detections, make_config, make_examples, make_model
 
 from accurate_rcnn import UserError, collate_examples
-from accurate_rcnn.graphs.eligibility import find_obstacle
-from accurate_rcnn.modeling import AccurateRCNN
+from accurate_rcnn.modeling import AccurateOutputLayers, AccurateRCNN, FRMROIHeads
+from accurate_rcnn.modeling.introspection import can_run_padded, get_capture_blocker
+from accurate_rcnn.modeling.limits import DetectionLimits
 
 
 def run_both_modes(model, examples):
@@ -51,7 +52,7 @@ def run_both_modes(model, examples):
 )
 def test_an_overridden_method_runs_and_gives_the_same_results(path, method):
     model, examples, calls = make_model(), make_examples((3, 2)), []
-    assert find_obstacle(model) is None
+    assert get_capture_blocker(model) is None
     expected, component = run_both_modes(model, examples), model
     for name in filter(None, path.split(".")):
         component = getattr(component, name)
@@ -63,7 +64,59 @@ def test_an_overridden_method_runs_and_gives_the_same_results(path, method):
 
     component.__class__ = type("Custom", (base,), {method: record_call})
     torch.testing.assert_close(run_both_modes(model, examples), expected, atol=1e-4, rtol=1e-4)
-    assert calls and find_obstacle(model)
+    assert calls and get_capture_blocker(model)
+
+
+class LossPredictor(AccurateOutputLayers):
+    def losses(self, predictions, proposals):
+        return super().losses(predictions, proposals) | {"loss_extra": predictions[0].mean()}
+
+
+class LossHeads(FRMROIHeads):
+    def forward(self, images, features, proposals, targets=None):
+        results, losses = super().forward(images, features, proposals, targets)
+        return results, losses | ({"loss_extra": features["p2"].mean()} if self.training else {})
+
+    def supports_padding(self):
+        return not self.training and super().supports_padding()
+
+
+@pytest.mark.parametrize(
+    ("path", "subclass"), [("roi_heads.box_predictor", LossPredictor), ("roi_heads", LossHeads)]
+)
+def test_a_head_that_only_adds_a_loss_is_padded_in_inference(path, subclass):
+    model, examples = make_model(), make_examples((3, 2))
+    _, expected = run_both_modes(model, examples)
+    model.get_submodule(path).__class__ = subclass
+    losses, scores = run_both_modes(model, examples)
+    torch.testing.assert_close(scores, expected, atol=0, rtol=0)
+    assert "loss_extra" in losses and not can_run_padded(model) and can_run_padded(model.eval())
+
+
+def test_a_declaration_covers_its_own_class_and_no_hook():
+    model = make_model().eval()
+    heads = model.roi_heads
+    heads.__class__ = LossHeads
+    assert can_run_padded(model) and "LossHeads" in get_capture_blocker(model)
+    heads.__class__ = declared = type(
+        "Declared", (LossHeads,), {"supports_capture": lambda _: True}
+    )
+    assert get_capture_blocker(model) is None
+    with heads.register_forward_hook(lambda *_: None):
+        assert not can_run_padded(model)
+    heads.__class__ = type("Undeclared", (declared,), {})
+    assert can_run_padded(model) and "Undeclared" in get_capture_blocker(model)
+    heads.__class__ = type("Overriding", (declared,), {"_forward_box": lambda *_: None})
+    assert not can_run_padded(model)
+
+
+@pytest.mark.parametrize("method", ["detect", "compute_losses"])
+def test_a_declared_model_gets_no_graph_that_would_skip_its_override(method):
+    model, members = make_model(), {"supports_capture": lambda _: True}
+    model.__class__ = type("Declared", (AccurateRCNN,), members)
+    assert get_capture_blocker(model) is None
+    model.__class__ = type("Overriding", (AccurateRCNN,), members | {method: lambda *_: None})
+    assert method in get_capture_blocker(model)
 
 
 def test_a_hook_on_any_module_runs():
@@ -81,7 +134,7 @@ def test_a_hook_on_any_module_runs():
     for name in names:
         calls = []
         with model.get_submodule(name).register_forward_hook(lambda *_, x=calls: x.append(1)):
-            assert find_obstacle(model)
+            assert get_capture_blocker(model)
             with torch.no_grad():
                 model.eval()(examples[:1])
         uncalled += [name] * (not calls)
@@ -101,12 +154,25 @@ def test_a_model_with_a_stock_component_takes_padded_batches(device, stock):
     cfg, examples = make_config({"MODEL.DEVICE": device}), make_examples((3, 2))
     cfg.merge_from_list(list(*stock.items()))
     model, batch = build_model(cfg), collate_examples(examples)
-    assert isinstance(model, AccurateRCNN) and find_obstacle(model)
+    assert isinstance(model, AccurateRCNN) and get_capture_blocker(model)
     with EventStorage():
         torch.testing.assert_close(model.compute_losses(batch), model(examples), atol=1e-4, rtol=0)
     detections, expected = model.eval().detect(batch), model.inference(examples, None, False)
     torch.testing.assert_close(detections.scores[0, : len(expected[0])], expected[0].scores)
     assert not model.backend_selector.has_failed
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_limits_apply_to_one_call_and_never_modify_the_model(has_hook):
+    counts = {f"MODEL.RPN.{name}_NMS_TOPK_TEST": 320 for name in ("PRE", "POST")}
+    settings = {"TEST.DETECTIONS_PER_IMAGE": 40, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.1}
+    model, batch = make_model().eval(), collate_examples(make_examples())
+    predictor, thresholds = model.roi_heads.box_predictor, []
+    hooked = model.roi_heads if has_hook else predictor  # the first disables the padded path
+    hooked.register_forward_hook(lambda *_: thresholds.append(predictor.test_score_thresh))
+    actual = model.detect(batch, DetectionLimits(0.1, 40))
+    assert_same_padded_detections(actual, make_model(counts | settings).eval().detect(batch))
+    assert thresholds == [0.05] and model.detect(batch).scores.shape == (2, 20)
 
 
 def test_eiou_rpn_accepts_a_stock_matcher():
