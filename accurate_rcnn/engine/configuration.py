@@ -1,6 +1,7 @@
 """The stack of layers for a training job and for an evaluation."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
@@ -22,7 +23,7 @@ from ..config import (
 )
 from ..data.catalog import list_class_name_candidates, load_split
 from ..errors import UserError
-from ..modeling.timm_backbone import get_timm_preprocessing
+from ..modeling.bottom_up import get_backbone_preprocessing
 from .datasets import (
     build_test_data_layer,
     build_training_data_layers,
@@ -65,8 +66,8 @@ def resolve_training_config(
         return {key: value for key, value in flatten_config(scaled).items() if value != values[key]}
 
     machine = Source(Origin.MACHINE, f"scaled to {world_size} processes")
-    timm_layer = Layer(Source(Origin.WEIGHTS, "timm"), get_timm_preprocessing)
-    layers = [*weights_layers, timm_layer, *build_training_data_layers(cfg), *further_layers]
+    backbone_layer = Layer(Source(Origin.WEIGHTS, "the backbone"), _get_default_preprocessing)
+    layers = [*weights_layers, backbone_layer, *build_training_data_layers(cfg), *further_layers]
     cfg = resolve_config(cfg, [*layers, Layer(machine, scale_to_world_size, is_required=True)])
     if cfg.MODEL.PRECISION == "int8":
         raise UserError("MODEL.PRECISION int8 is for inference. Train with auto.")
@@ -79,6 +80,12 @@ def resolve_training_config(
         raise UserError("INPUT.COPY_PASTE needs data with masks, and MODEL.MASK_ON True.")
     check_test_sets(cfg)
     return cfg
+
+
+def _get_default_preprocessing(cfg: CfgNode) -> dict[str, Any]:
+    """Return the backbone's preprocessing, unless `MODEL.WEIGHTS` or a resumed run sets it."""
+    is_stored = cfg.MODEL.WEIGHTS or "MODEL.PIXEL_MEAN" in get_keys_from(cfg, Origin.WEIGHTS)
+    return {} if is_stored else get_backbone_preprocessing(cfg)
 
 
 def resolve_evaluation_config(cfg: CfgNode, checkpoint: Checkpoint) -> CfgNode:

@@ -10,7 +10,7 @@ from ..data.records import (
 from ..modeling.dense import is_one_stage
 from ..modeling.precision import resolve_dtype
 from ..modeling.timm_backbone import uses_timm_weights
-from ..modeling.trunk import TRUNK_BACKBONE_NAME
+from ..modeling.trunk import FROZEN_VIT_BACKBONE_NAME
 from .recipe import count_epoch_steps
 
 _AUGMENTATION_NAMES = {
@@ -53,7 +53,10 @@ def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
     budget = f"{solver.MAX_MINUTES:g} minutes, and at most " if solver.MAX_MINUTES else ""
     period = f"every {cfg.TEST.EVAL_PERIOD or solver.MAX_ITER} steps"
     average = f", weights averaged with decay {solver.EMA_DECAY}" if solver.EMA_DECAY else ""
-    resnet, has_trunk = f"ResNet-{model.RESNETS.DEPTH}", model.BACKBONE.NAME == TRUNK_BACKBONE_NAME
+    resnet, has_trunk = (
+        f"ResNet-{model.RESNETS.DEPTH}",
+        model.BACKBONE.NAME == FROZEN_VIT_BACKBONE_NAME,
+    )
     lines = {
         "model": ", ".join(
             [

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..log import logger
+from ..modeling.bottom_up import get_lr_factors
 from ..modeling.precision import resolve_dtype
-from ..modeling.timm_backbone import TimmBottomUp
 
 # A small step in these moves every sampling point, so they need a lower rate.
 _OFFSET_LAYERS = re.compile(r"\.fpn_deform\d|\.frm\.offset\.")
-# Under an FPN, under a `SimpleFeaturePyramid`, or a ResNet on its own.
-_BOTTOM_UP_LAYERS = re.compile(r"\.bottom_up\.|^backbone\.(net\.|stem\.|res)")
 
 Moments = dict[str, dict[str, Tensor]]
 
@@ -38,18 +36,11 @@ def build_parameter_groups(
         backbone_lr_factor, offset_lr_factor, layer_lr_decay: as these keys of `SOLVER`.
         kwargs: for `get_default_optimizer_params`.
     """
-
-    def get_factor(name: str) -> float:
-        if _OFFSET_LAYERS.search(name):
-            return offset_lr_factor
-        return backbone_lr_factor if _BOTTOM_UP_LAYERS.search(name) else 1.0
-
     factors: dict[Tensor, float] = {
-        parameter: get_factor(name) for name, parameter in model.named_parameters()
+        parameter: offset_lr_factor if _OFFSET_LAYERS.search(name) else 1.0
+        for name, parameter in model.named_parameters()
     }
-    for module in model.modules():
-        if isinstance(module, TimmBottomUp):
-            factors |= module.compute_rate_factors(backbone_lr_factor, layer_lr_decay)
+    factors |= get_lr_factors(model, backbone_lr_factor, layer_lr_decay)
     groups = [
         group | {"params": members, "lr": group["lr"] * factor}
         for group in get_default_optimizer_params(model, base_lr=base_lr, **kwargs)

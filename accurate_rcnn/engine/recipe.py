@@ -26,7 +26,7 @@ from ..data.records import (
 from ..log import logger
 from ..modeling.dense import compute_candidate_count, is_one_stage
 from ..modeling.feature_cache import MAX_BYTE_COUNT
-from ..modeling.trunk import TRUNK_BACKBONE_NAME, repeats_images
+from ..modeling.trunk import FROZEN_VIT_BACKBONE_NAME, repeats_images
 
 Values = dict[str, Any]
 
@@ -63,7 +63,7 @@ def get_default_config_name(device: str, overrides: Mapping[str, Any]) -> str:
         name = "R_50"
     elif weights := overrides.get("MODEL.WEIGHTS"):
         backbone_name = (read_checkpoint(weights).config or {}).get("MODEL.BACKBONE.NAME")
-        name = "R_18_trunk" if backbone_name == TRUNK_BACKBONE_NAME else "R_18"
+        name = "R_18_trunk" if backbone_name == FROZEN_VIT_BACKBONE_NAME else "R_18"
     else:
         name = "R_18" if any(map(_STRUCTURE_KEY.fullmatch, map(str, overrides))) else "R_18_trunk"
     return f"finetune/accurate_rcnn_{name}_FPN.yaml"
@@ -127,7 +127,7 @@ def _choose_epoch_count(image_count: int, records: list[Record], cfg: CfgNode) -
 
 def _count_cacheable_variants(records: list[Record], cfg: CfgNode) -> int:
     """Return how many variants of all `records` the trunk's cache holds, or 0 if it is no use."""
-    has_trunk = cfg.MODEL.BACKBONE.NAME == TRUNK_BACKBONE_NAME
+    has_trunk = cfg.MODEL.BACKBONE.NAME == FROZEN_VIT_BACKBONE_NAME
     if not (has_trunk and cfg.MODEL.DEVICE == "cpu" and repeats_images(cfg)):
         return 0
     sides = np.sort([(record["width"], record["height"]) for record in records])

@@ -11,6 +11,7 @@ from ..errors import UserError, format_names
 from ..layers import UpsampleDeformConv
 from ..layers.dense_frm import DenseFeatureReassignment
 from ..layers.frm import FeatureReassignment
+from .bottom_up import find_backbone_method
 from .dense import PaddedDenseDetector, is_one_stage
 from .direct_classifier import DirectClassifier
 from .fast_rcnn import AccurateOutputLayers
@@ -18,14 +19,14 @@ from .matcher import EIoUMatcher
 from .padded import PaddedDetector
 from .roi_heads import FRMROIHeads
 from .rpn import EIoURPN
-from .timm_backbone import BACKBONE_NAME, TimmBottomUp
-from .trunk import TRUNK_BACKBONE_NAME, FrozenTrunk
+from .timm_backbone import TimmBottomUp
+from .trunk import FROZEN_VIT_BACKBONE_NAME, FrozenViT
 
 _RPN = "MODEL.PROPOSAL_GENERATOR.NAME EIoURPN or a subclass of it"
 _HEADS = "MODEL.ROI_HEADS.NAME FRMROIHeads or a subclass of it"
 _BACKBONE = "MODEL.BACKBONE.NAME build_resnet_deformable_fpn_backbone"
-_TIMM = f"MODEL.BACKBONE.NAME {BACKBONE_NAME}"
-_TRUNK = f"MODEL.BACKBONE.NAME {TRUNK_BACKBONE_NAME} and FRMROIHeads"
+_TIMM = "MODEL.BACKBONE.NAME build_timm_fpn_backbone"
+_FROZEN_VIT = f"MODEL.BACKBONE.NAME {FROZEN_VIT_BACKBONE_NAME} and FRMROIHeads"
 _MODEL = "MODEL.META_ARCHITECTURE AccurateRCNN or a subclass of it"
 _DENSE_MODEL = "MODEL.META_ARCHITECTURE AccurateRetinaNet or AccurateFCOS, with no step overridden"
 
@@ -68,11 +69,19 @@ def require_effective_switches(cfg: CfgNode, model: nn.Module) -> None:
         "MODEL.FRM.ENABLED": ([False], has_module(FeatureReassignment), _HEADS),
         "MODEL.ROI_BOX_HEAD.QUALITY_ON": ([False], has_module(AccurateOutputLayers), _HEADS),
         "MODEL.ROI_HEADS.VOTE_THRESH_TEST": ([0.0], has_module(AccurateOutputLayers), _HEADS),
-        "MODEL.ROI_BOX_HEAD.DIRECT_CLASSES_ON": ([False], has_module(DirectClassifier), _TRUNK),
+        "MODEL.ROI_BOX_HEAD.DIRECT_CLASSES_ON": (
+            [False],
+            has_module(DirectClassifier),
+            _FROZEN_VIT,
+        ),
         "MODEL.ROI_HEADS.JITTERED_GT_COUNT": ([0], isinstance(heads, FRMROIHeads), _HEADS),
         "MODEL.ROI_HEADS.PASS_COUNT_TEST": ([1], isinstance(heads, FRMROIHeads), _HEADS),
-        "MODEL.TIMM.NAME": ([""], has_module(TimmBottomUp) or has_module(FrozenTrunk), _TIMM),
-        "SOLVER.LAYER_LR_DECAY": ([1.0], has_module(TimmBottomUp), _TIMM),
+        "MODEL.TIMM.NAME": ([""], has_module(TimmBottomUp) or has_module(FrozenViT), _TIMM),
+        "SOLVER.LAYER_LR_DECAY": (
+            [1.0],
+            bool(find_backbone_method(model, "get_lr_factors")),
+            _TIMM,
+        ),
         "MODEL.PRECISION": (["auto", "fp32"], has_module(PaddedDetector), _MODEL),
         "MODEL.BACKEND": (["auto"], has_module(PaddedDetector) or has_eiou_anchors, _MODEL),
         "MODEL.MASK_ON": ([False], heads is not None, _HEADS),

@@ -20,6 +20,7 @@ from ..backends.cpu.packed_conv import FloatConv, Int8Conv, Quantized, Simulated
 from ..errors import UserError
 from ..layers import UpsampleDeformConv
 from ..layers.deform_conv import build_tap_weight
+from .bottom_up import find_bottom_up
 from .fpn import DeformableFPN
 from .fused import FusedBlock, FusedConv, FusedStem
 from .precision import cpu_has_bf16, cpu_has_int8, cpu_has_vnni, resolve_dtype
@@ -72,15 +73,17 @@ def deploy_model(
     quantizes_3x3 = int8 and (is_for_check or cpu_has_vnni())
     if int8 and ranges and has_int8_trunk(model):
         _quantize_trunk(model.backbone, ranges, build_int8)
+    bottom_up = find_bottom_up(model)
+    bottom_up_modules = set() if bottom_up is None else set(bottom_up.modules())
     for name, module in list(model.named_modules()):
         if isinstance(module, FusedConv) and module.kernel is None and _is_foldable(module):
-            is_large = ".bottom_up." not in name and module.kernel_size == (3, 3)
+            is_large = module not in bottom_up_modules and module.kernel_size == (3, 3)
             if (is_int8 := is_large and quantizes_3x3) or is_native:
                 build = build_int8 if is_int8 else build_float
                 module.kernel = build(*module.fold_norm(), module.shape, module.relu)
         elif isinstance(module, UpsampleDeformConv):
             module.kernel = build_large(build_tap_weight(module.weight), None, POINTWISE, False)
-        elif int8 and ".bottom_up." in name and _is_wide_linear(module):
+        elif int8 and module in bottom_up_modules and _is_wide_linear(module):
             model.set_submodule(name, _Int8Linear(module, build_int8))
         elif (
             name.startswith("roi_heads.box_head")

@@ -101,8 +101,8 @@ class DeformableFPN(FPN):
 
 
 def can_ignore_margin(backbone: Any) -> bool:
-    """Return False if a margin would change the features, as with attention or group norm."""
-    return isinstance(backbone, DeformableFPN) and backbone.supports_margin()
+    """Return whether `backbone` declares that its `compute_pyramid` is unaffected by a margin."""
+    return hasattr(backbone, "supports_margin") and backbone.supports_margin()
 
 
 @BACKBONE_REGISTRY.register()

@@ -1,8 +1,10 @@
-"""A frozen ViT, the trunk, beside the first stages of a ResNet.
+"""A backbone of a frozen ViT and the first stages of a ResNet.
 
-The trunk knows what objects are, at stride 16, and the ResNet where their edges are.
+The ViT supplies semantic features at strides 16 and 32, and the ResNet the finer levels. In the
+registry, the config files and the stored keys, the ViT is called the trunk.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,26 +18,36 @@ from ..errors import UserError
 from ..structures import round_up
 from .feature_cache import FeatureCache
 from .fpn import DeformableFPN, build_deformable_fpn
-from .timm_backbone import (
+from .timm_models import (
     PATCH_SIZE,
+    choose_model_options,
     compute_token_maps,
-    create_transformer,
+    create_timm_model,
     get_pretrained_preprocessing,
-    is_transformer,
+    probe_feature_maps,
+    refuse_on_error,
 )
 
-TRUNK_BACKBONE_NAME = "build_resnet_trunk_fpn_backbone"
-# The feature that holds the last block's tokens.
+FROZEN_VIT_BACKBONE_NAME = "build_resnet_trunk_fpn_backbone"
+# The name of the feature map that holds the tokens of the ViT's last block.
 TRUNK_FEATURE = "trunk"
 _CANVAS_MULTIPLE = 32
-_RANDOM_KEYS = "TILE_SIZE", "SCALE_JITTER", "COLOR_JITTER", "ROTATION", "MOSAIC", "COPY_PASTE"
+_RANDOM_AUGMENTATION_KEYS = (
+    "TILE_SIZE",
+    "SCALE_JITTER",
+    "COLOR_JITTER",
+    "ROTATION",
+    "MOSAIC",
+    "COPY_PASTE",
+)
 
 
-class FrozenTrunk(nn.Module):
-    """timm's plain ViT `model`.
+class FrozenViT(nn.Module):
+    """A ViT that is not trained, so that its outputs can be cached.
 
     Args:
-        is_cached: cache the outputs from the first training step on a CPU, validation's too.
+        model: timm's ViT, with patches of `PATCH_SIZE` pixels.
+        is_cached: on a CPU, cache all outputs from the first training step on, also in validation.
         input_transform: Tensor[3, 4], the affine map from the detector's normalised pixels to the
             ViT's, or None if they are equal. Loading the ViT's weights also replaces this.
     """
@@ -51,7 +63,10 @@ class FrozenTrunk(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # The heads depend on the transform that they were trained with. Up to 0.4.0 there was none.
         if any(name.startswith(f"{prefix}model.") for name in state):
-            transform, device = state.get(f"{prefix}input_transform"), self.model.pos_embed.device
+            transform, device = (
+                state.get(f"{prefix}input_transform"),
+                next(self.parameters()).device,
+            )
             self.input_transform = None if transform is None else transform.to(device, copy=True)
             self.cache = None
         super()._load_from_state_dict(state, prefix, *args)
@@ -67,7 +82,7 @@ class FrozenTrunk(nn.Module):
         height, width = (side // PATCH_SIZE for side in x.shape[2:])
         tokens = x.new_zeros(len(x), height, width, 4 * self.model.embed_dim)
         for destination, image in zip(tokens, x.split(1)):
-            # An image must have one key, whichever images share its batch.
+            # The padding depends on the batch, and must not change the image's cache key.
             image = _crop_padding(image) if self.training else image
             features = self.cache.get_or_compute(image, self._compute_tokens)[0]
             destination[: features.shape[0], : features.shape[1]] = features
@@ -81,7 +96,7 @@ class FrozenTrunk(nn.Module):
 
 
 def _compute_input_transform(cfg: CfgNode) -> Tensor | None:
-    """Return `FrozenTrunk`'s `input_transform`, from the preprocessing in `cfg` to timm's."""
+    """Return `FrozenViT`'s `input_transform`, from the preprocessing in `cfg` to timm's."""
     expected = get_pretrained_preprocessing(cfg.MODEL.TIMM.NAME)
     vit_mean, vit_std = (torch.tensor(expected[f"MODEL.PIXEL_{x}"]) for x in ("MEAN", "STD"))
     mean, std = (torch.tensor(cfg.MODEL[f"PIXEL_{x}"]).float().expand(3) for x in ("MEAN", "STD"))
@@ -92,7 +107,7 @@ def _compute_input_transform(cfg: CfgNode) -> Tensor | None:
 
 
 def _crop_padding(image: Tensor) -> Tensor:
-    """Return Tensor[1, 3, H, W] padded as it would be alone. Normalised padding is exactly 0."""
+    """Crop Tensor[1, 3, H, W] to its padded size in a batch of one. The padding is exactly 0."""
     is_content = image[0, 0] != 0
     height, width = (
         round_up(int(is_content.any(dim).cumsum(0).argmax()) + 1, _CANVAS_MULTIPLE)
@@ -101,10 +116,10 @@ def _crop_padding(image: Tensor) -> Tensor:
     return image[:, :, :height, :width]
 
 
-class ResNetWithTrunk(Backbone):
-    """Adds the trunk's tokens to `resnet`'s res4 and res5, or supplies these if it lacks them."""
+class ResNetWithViT(Backbone):
+    """The ViT's tokens are res4 and res5, concatenated with `resnet`'s if it has those stages."""
 
-    def __init__(self, resnet: Backbone, trunk: FrozenTrunk) -> None:
+    def __init__(self, resnet: Backbone, trunk: FrozenViT) -> None:
         super().__init__()
         self.resnet, self.trunk, width = resnet, trunk, trunk.model.embed_dim
         shapes = resnet.output_shape()
@@ -123,21 +138,24 @@ class ResNetWithTrunk(Backbone):
 
 
 def repeats_images(cfg: CfgNode) -> bool:
-    """Return whether the augmentations give each training image only a few forms."""
-    sizes = cfg.INPUT
-    if sizes.VARIANT_COUNT:
-        return True
-    has_size_range = sizes.MIN_SIZE_TRAIN_SAMPLING == "range" and len({*sizes.MIN_SIZE_TRAIN}) > 1
-    return not (has_size_range or sizes.CROP.ENABLED or any(sizes[key] for key in _RANDOM_KEYS))
+    """Return whether the augmentations have few outcomes, so that training images repeat."""
+    settings = cfg.INPUT
+    is_range = settings.MIN_SIZE_TRAIN_SAMPLING == "range" and len({*settings.MIN_SIZE_TRAIN}) > 1
+    is_random = settings.CROP.ENABLED or any(settings[key] for key in _RANDOM_AUGMENTATION_KEYS)
+    return bool(settings.VARIANT_COUNT) or not (is_range or is_random)
 
 
 @BACKBONE_REGISTRY.register()
 def build_resnet_trunk_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> DeformableFPN:
     """Return the FPN on the stages `MODEL.RESNETS.OUT_FEATURES` and a frozen `MODEL.TIMM.NAME`."""
     name = cfg.MODEL.TIMM.NAME
-    if not is_transformer(name):
-        raise UserError(f"The trunk must be a plain ViT, and MODEL.TIMM.NAME is {name!r}.")
-    model = create_transformer(name, pretrained=cfg.MODEL.TIMM.PRETRAINED)
-    trunk = FrozenTrunk(model, repeats_images(cfg), _compute_input_transform(cfg))
-    bottom_up = ResNetWithTrunk(build_resnet_backbone(cfg, input_shape), trunk)
+    with refuse_on_error(name):
+        if "patch_size" not in (options := choose_model_options(name)):
+            raise UserError(
+                f"MODEL.TIMM.NAME is {name!r}, and the frozen model must be a plain ViT."
+            )
+        model = create_timm_model(name, cfg.MODEL.TIMM.PRETRAINED, **options)
+        trunk = FrozenViT(model, repeats_images(cfg), _compute_input_transform(cfg))
+        probe_feature_maps(partial(compute_token_maps, model), [PATCH_SIZE] * 4)
+    bottom_up = ResNetWithViT(build_resnet_backbone(cfg, input_shape), trunk)
     return build_deformable_fpn(cfg, bottom_up, passed_features=[TRUNK_FEATURE])

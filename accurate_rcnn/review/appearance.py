@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from ..modeling.precision import resolve_dtype
-from ..modeling.timm_backbone import create_timm_model
+from ..modeling.timm_models import create_timm_model
 
 _MODEL_NAME = "vit_small_patch14_dinov2.lvd142m"
 _PATCH_SIZE, _GRID_SIDE = 14, 8
