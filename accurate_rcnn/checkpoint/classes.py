@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
 from torch import Tensor
 
 from ..config import Layer, Source
@@ -13,8 +12,8 @@ from ..data.records import match_spellings
 from ..errors import UserError, format_names
 from ..log import logger
 from ..modeling.dense import is_one_stage
+from .converters.stock import count_classes
 from .files import Checkpoint
-from .settings import read_training_config
 
 _PER_CLASS = re.compile(r"\.(cls_score|class_logits|bbox_pred|mask_head\.predictor)\.")
 
@@ -22,35 +21,20 @@ _PER_CLASS = re.compile(r"\.(cls_score|class_logits|bbox_pred|mask_head\.predict
 def get_class_names(
     checkpoint: Checkpoint, candidates: Iterable[Sequence[str] | None]
 ) -> list[str]:
-    """Return `checkpoint.class_names`, else the first of `candidates` whose length is the class
-    count, else "0" to "N-1"."""
-    if checkpoint.class_names:
+    """Return the names of a detector's classes.
+
+    Args:
+        candidates: lists of names for a checkpoint that does not store its own.
+
+    Returns:
+        The stored names, else the first list of the right length, else "0" to "N-1".
+    """
+    if checkpoint.class_names and (checkpoint.config is not None or checkpoint.zoo_config):
         return checkpoint.class_names
-    if (count := _count_classes(checkpoint)) is None:
+    if (count := count_classes(checkpoint.weights)) is None:
         raise UserError(f"{checkpoint.path} holds no trained detector. Give a run directory.")
-    matches = (names for names in candidates if names and len(names) == count)
+    matches = (x for x in (*candidates, checkpoint.class_names) if x and len(x) == count)
     return list(next(matches, map(str, range(count))))
-
-
-def _count_classes(checkpoint: Checkpoint) -> int | None:
-    weights = checkpoint.weights
-    if "head.cls_score.bias" in weights:  # one stage: a row for each anchor and class
-        return 4 * len(weights["head.cls_score.bias"]) // len(weights["head.bbox_pred.bias"])
-    return next(
-        (len(x) - 1 for name, x in weights.items() if name.endswith("cls_score.bias")), None
-    )
-
-
-def find_source_classes(checkpoint: Checkpoint) -> list[str] | None:
-    """Return the names of the classes that `checkpoint` predicts, if anything states them."""
-    if checkpoint.class_names:
-        return checkpoint.class_names
-    default = ["coco_2017_train"] * (checkpoint.author == "Detectron2 Model Zoo")
-    values = read_training_config(checkpoint)
-    datasets = values.get("DATASETS.TRAIN", default)
-    candidates = [values.get("MODEL.ROI_HEADS.CLASS_NAMES")]
-    candidates += [MetadataCatalog.get(name).get("thing_classes") for name in datasets]
-    return next((list(x) for x in candidates if x and len(x) == _count_classes(checkpoint)), None)
 
 
 def transfer_classes(
@@ -60,12 +44,11 @@ def transfer_classes(
 
     Args:
         initial: the new model's weights, which a class that `checkpoint` lacks keeps.
-        class_names: the new model's. Without names on either side, rows go by position.
+        class_names: the new model's. Without names on either side, rows match by index.
     """
     loaded = checkpoint.weights
     names = [name for name in initial if name in loaded and _PER_CLASS.search(name)]
-    old_names = find_source_classes(checkpoint) if names and class_names else None
-    if old_names is None:
+    if not (names and class_names and (old_names := checkpoint.class_names)):
         if reshaped := [name for name in names if loaded[name].shape != initial[name].shape]:
             logger.info(
                 f"The number of classes differs from {checkpoint.path.name}, so the predictor is "
@@ -92,16 +75,16 @@ def _copy_rows(
     name: str, old: Tensor, new: Tensor, indices: dict[int, int], old_count: int, new_count: int
 ) -> Tensor:
     """`indices` maps each of the new classes that is known to its old index."""
-    is_one_stage = name.startswith("head.")
-    if "cls_score" in name and not is_one_stage:  # whose last row is the background's
+    is_dense = name.startswith("head.")
+    if "cls_score" in name and not is_dense:  # whose last row is the background's
         indices = indices and indices | {new_count: old_count}
         old_count, new_count = old_count + 1, new_count + 1
     rows_per_class = 4 if "bbox_pred" in name else 1
     has_class_rows = len(old) * new_count == len(new) * old_count and not (
-        len(old) % (old_count * rows_per_class) or (is_one_stage and "bbox_pred" in name)
+        len(old) % (old_count * rows_per_class) or (is_dense and "bbox_pred" in name)
     )
     if not has_class_rows or old.shape[1:] != new.shape[1:]:
-        return old  # it is class-agnostic, or `load_weights` names it
+        return old  # it is class-agnostic, or `load_weights` reports its shape
     result = new.detach().clone()
     # [anchors, classes, rows, ...]
     source = old.to(result).reshape(-1, old_count, rows_per_class, *old.shape[1:])

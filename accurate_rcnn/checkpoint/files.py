@@ -10,40 +10,41 @@ import numpy as np
 import safetensors.torch
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
 from torch import Tensor, nn
 
-from ..config import get_config_overrides, get_sources
+from ..config import flatten_config, get_config_overrides, get_default_config, get_sources
 from ..data.holdout import History
-from ..errors import UserError
+from ..errors import UserError, format_names
 from ..files import atomic_write
+from .converters import WeightsFile, convert_weights
 from .pickles import read_pkl, read_pth
 from .sources import COCO_CONFIG, is_coco_model, resolve_weights_path
 
 FORMAT_VERSION = 1
-# The file's keys, which never change, and the fields of `Checkpoint` that they fill.
-_FIELDS_BY_KEY = {
-    "config": "config",
-    "class_names": "class_names",
-    "threshold": "threshold",
-    "held_out": "held_out",
-    "trained_on": "trained_on",
-    "score": "score",
-    "int8_ranges": "int8_ranges",
-    "int8_loss": "int8_loss",
-    "trainer": "trainer",
-}
+# Keys of the file, which never change, that fill the fields of `Checkpoint` with the same names.
+_STORED_FIELDS = (
+    "config",
+    "class_names",
+    "threshold",
+    "held_out",
+    "trained_on",
+    "score",
+    "int8_ranges",
+    "int8_loss",
+    "trainer",
+)
 
 
 @dataclass
 class Checkpoint:
     path: Path
     weights: dict[str, Tensor]
-    author: str = ""  # of a file from Detectron2's zoo
+    training_config: dict[str, Any]  # the known values by dotted key; in our own files, all
+    is_detector: bool = True  # False for the weights of a bottom-up network alone
     zoo_config: str = ""  # the name of its config, if the source states it, as `coco` does
-    # The rest is only in our own checkpoints, apart from the `class_names` of `coco`.
-    config: dict[str, Any] | None = None  # differences from the defaults
     class_names: list[str] | None = None
+    # The rest is only in our own checkpoints.
+    config: dict[str, Any] | None = None  # differences from the defaults
     threshold: float | None = None  # the score threshold with the best F1 in validation
     held_out: list[str] = field(default_factory=list)  # digests of the held-out images
     trained_on: Tensor | None = None  # keys of its own and its warm starts' training images
@@ -61,7 +62,7 @@ class Checkpoint:
 def write_checkpoint(path: Path, model: nn.Module, cfg: CfgNode, **extras: Any) -> None:
     """Save `model` atomically. `extras` are further keys, of types that `weights_only` loads."""
     config = get_config_overrides(cfg)
-    # The data may raise this limit only where nobody has set it.
+    # Evaluation raises this limit for crowded images unless it is set, even to its default.
     if (limit_key := "TEST.DETECTIONS_PER_IMAGE") in get_sources(cfg):
         config[limit_key] = cfg.TEST.DETECTIONS_PER_IMAGE
     for key in ("MODEL.DEVICE", "MODEL.BACKEND", "OUTPUT_DIR", "MODEL.ROI_HEADS.CLASS_NAMES"):
@@ -93,7 +94,7 @@ def _save(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_checkpoint(source: str | os.PathLike) -> Checkpoint:
-    """Read one of ours or a stock file without running its code; see `resolve_weights_path`."""
+    """Read our format or convert another, and run no code from it. See `resolve_weights_path`."""
     path = resolve_weights_path(source)
     try:
         # A file from the hub's cache is a link, whose own name has the suffix.
@@ -117,11 +118,8 @@ def read_checkpoint(source: str | os.PathLike) -> Checkpoint:
     if not weights:
         raise UserError(f"Cannot load {path} as a checkpoint: it holds no weights.")
     if "format_version" not in content:
-        checkpoint = Checkpoint(path, weights, author=str(content.get("__author__", "")))
-        if is_coco_model(source):
-            checkpoint.zoo_config = COCO_CONFIG
-            checkpoint.class_names = list(MetadataCatalog.get("coco_2017_train").thing_classes)
-        return checkpoint
+        author, zoo_config = str(content.get("__author__", "")), COCO_CONFIG * is_coco_model(source)
+        return _convert_file(WeightsFile(path, weights, author, zoo_config))
     if isinstance(content["format_version"], int) and content["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {content['format_version']}, and this release reads "
@@ -130,8 +128,22 @@ def read_checkpoint(source: str | os.PathLike) -> Checkpoint:
     types = {"format_version": int, "config": dict, "class_names": list}
     if keys := [key for key in types if not isinstance(content.get(key), types[key])]:
         raise UserError(f"{path} is another program's checkpoint: its {keys[0]} is not like ours.")
-    fields = {name: content[key] for key, name in _FIELDS_BY_KEY.items() if key in content}
-    return Checkpoint(path, weights, **fields)
+    fields = {key: content[key] for key in _STORED_FIELDS if key in content}
+    training_config = flatten_config(get_default_config()) | content["config"]
+    return Checkpoint(path, weights, training_config, **fields)
+
+
+def _convert_file(file: WeightsFile) -> Checkpoint:
+    if not (conversion := convert_weights(file)):
+        modules = dict.fromkeys(".".join(name.split(".")[:2]) for name in file.weights)
+        raise UserError(
+            f"{file.path} is another library's model, with the modules {format_names(modules)}. "
+            "Use a checkpoint of Accurate R-CNN or Detectron2, or a backbone's ImageNet weights."
+        )
+    weights, config, class_names, is_detector = conversion
+    return Checkpoint(
+        file.path, weights, config, is_detector, file.zoo_config, class_names=class_names
+    )
 
 
 _READERS: dict[str, Any] = {".pkl": read_pkl, ".safetensors": safetensors.torch.load_file}

@@ -1,31 +1,32 @@
-"""Fitting a checkpoint's weights to a model. What does not fit is an error, never a warning."""
+"""Loading a checkpoint's weights into a model. A mismatch is an error, never a warning."""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from detectron2.modeling import ResNet
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import UserError, format_names
 from ..log import logger
+from ..modeling.bottom_up import find_backbone_method, find_bottom_up
 from .classes import transfer_classes
+from .converters.base import Weights
+from .converters.resnet import convert_resnet_names
 from .files import Checkpoint
-from .names import QUALITY_HEAD, convert_resnet_names, is_detector
 
-Weights = dict[str, Tensor]
-
+QUALITY_HEAD = re.compile(r"box_predictor\.(\d\.)?quality\.")
 # These start as the identity, so a stock checkpoint needs none of them.
 _IDENTITY_LAYERS = re.compile(r"\.fpn_deform\d|\.frm\.")
-_DERIVED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors|\.num_batches_tracked$")
+# Buffers that the config determines.
+_DERIVED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors")
+# Stock one-stage models store no loss normalizer, and a frozen batch norm no step counter.
+_OPTIONAL_BUFFERS = re.compile(r"^loss_normalizer$|\.num_batches_tracked$")
 # A frozen ViT takes this buffer, or its absence, from a detector's checkpoint.
 _INPUT_TRANSFORM = ".trunk.input_transform"
-# Stock's one-stage models do not store theirs.
-_LOSS_NORMALIZER = re.compile(r"^loss_normalizer$")
-_BOTTOM_UP_PREFIXES = "backbone.bottom_up.", "backbone.net.", "backbone."
 # What Detectron2's Swin and ViT add to an ImageNet model, and what they and RegNet leave out of it.
 _DETECTION_LAYERS = re.compile(r"^norm\d\.|\.rel_pos_|\.relative_position_index$|\.residual\.")
 _CLASSIFIER_LAYERS = re.compile(r"^(head|fc|fc_norm|norm)\.|^cls_token$|\.attn_mask$")
-_OPTIONAL_HEADS = "mask", "keypoint"
 
 
 def load_weights(
@@ -34,105 +35,77 @@ def load_weights(
     warm_start: bool = False,
     class_names: Sequence[str] = (),
 ) -> None:
-    """Load `checkpoint` into `model`, or raise a UserError that names each misfit.
+    """Load `checkpoint` into `model`, or raise a UserError that names each mismatch.
 
     Args:
         warm_start: also accept ImageNet weights, other classes, and a missing head.
         class_names: `model`'s, by which a warm start matches the predictor's rows.
     """
-    state = model.state_dict()
-    expected = {name: value for name, value in state.items() if not _DERIVED.search(name)}
-    loaded = {name: x for name, x in checkpoint.weights.items() if not _DERIVED.search(name)}
-    if not is_detector(loaded):
-        if not warm_start:
-            raise UserError(f"{checkpoint.path} holds no trained detector. Give a run directory.")
-        if any(".bottom_up.model." in name for name in expected):
-            raise UserError(
-                f"{checkpoint.path} is not a detector. For timm's own weights, set MODEL.WEIGHTS "
-                f"''."
-            )
-        is_resnet = any(isinstance(module, ResNet) for module in model.modules())
-        expected, loaded = (_match_resnet if is_resnet else _match_bottom_up)(expected, loaded)
+    if checkpoint.is_detector:
+        _load_detector(model, checkpoint, warm_start, class_names)
+    elif not warm_start:
+        raise UserError(f"{checkpoint.path} holds no trained detector. Give a run directory.")
+    elif load_pretrained := find_backbone_method(model, "load_pretrained"):
+        try:
+            load_pretrained(checkpoint.weights)
+        except (RuntimeError, KeyError) as error:  # as from `load_state_dict`
+            raise _build_mismatch_error(checkpoint, [f"  {error!s:.500}"]) from error
     else:
-        state = {name: x for name, x in state.items() if not name.endswith(_INPUT_TRANSFORM)}
-        expected = {name: x for name, x in expected.items() if name in state}
-        expected |= {name: x for name, x in loaded.items() if name.endswith(_INPUT_TRANSFORM)}
-        expected, loaded = _match_heads(checkpoint, expected, loaded, warm_start)
-        if warm_start:
-            loaded |= transfer_classes(checkpoint, expected, class_names)
-    _require_fit(checkpoint, expected, loaded)
-    counters = {
-        k: x for k, x in checkpoint.weights.items() if k.endswith("_tracked") and k in state
-    }
-    model.load_state_dict(state | loaded | counters)
+        _load_bottom_up(model, checkpoint)
 
 
-def _match_resnet(expected: Weights, loaded: Weights) -> tuple[Weights, Weights]:
-    """Return the model's ResNet weights, and the ImageNet file's under the same names."""
-    stem_name = next((name for name in expected if "stem." in name), "backbone.stem.")
-    prefixes = [stem_name.partition("stem.")[0], "roi_heads.res5."]
-    has_res5_head = any(name.startswith(prefixes[1]) for name in expected)  # as C4 models have
-    loaded = {
-        ("roi_heads." if has_res5_head and name.startswith("res5.") else prefixes[0]) + name: value
-        for name, value in convert_resnet_names(loaded).items()
-    }
-    if any(".trunk." in name for name in expected):  # which replaces the last stages
-        stages = {name.removeprefix(prefixes[0]).partition(".")[0] for name in expected}
-        absent = tuple(f"{prefixes[0]}{x}." for x in ("res4", "res5") if x not in stages)
-        loaded = {name: value for name, value in loaded.items() if not name.startswith(absent)}
-    # Caffe2's files have the batch statistics folded in.
-    expected = {
-        name: value
-        for name, value in expected.items()
-        if name.startswith(tuple(prefixes)) and (name in loaded or ".running_" not in name)
-    }
-    return expected, loaded
+def _load_bottom_up(model: Any, checkpoint: Checkpoint) -> None:
+    """The default of `load_pretrained`. The names are converted only for a ResNet."""
+    network: Any = next((x for x in model.modules() if isinstance(x, ResNet)), None)
+    if network is None:
+        network, loaded = find_bottom_up(model) or model.backbone, checkpoint.weights
+    else:
+        layers = dict(network.named_children())
+        if res5 := getattr(getattr(model, "roi_heads", None), "res5", None):  # a C4 model
+            layers["res5"] = res5
+        network, unused_stages = nn.ModuleDict(layers), {"res4", "res5"} - layers.keys()
+        # Caffe2's files have the batch statistics folded into the weights.
+        loaded = {name: x for name, x in network.state_dict().items() if ".running_" in name}
+        loaded |= convert_resnet_names(checkpoint.weights)
+        loaded = {name: x for name, x in loaded.items() if name.split(".")[0] not in unused_stages}
+    state = network.state_dict()
+    expected = _drop_unmatched(state, loaded, _DETECTION_LAYERS)
+    loaded = _drop_unmatched(loaded, state, _CLASSIFIER_LAYERS)
+    network.load_state_dict(state | _require_match(checkpoint, expected, loaded))
 
 
-def _match_bottom_up(expected: Weights, loaded: Weights) -> tuple[Weights, Weights]:
-    """`_match_resnet` for another network, whose names the ImageNet file already has."""
-    prefix = next(x for x in _BOTTOM_UP_PREFIXES if any(name.startswith(x) for name in expected))
-    expected = {
-        name: value
-        for name, value in expected.items()
-        if name.startswith(prefix)
-        and (
-            (suffix := name.removeprefix(prefix)) in loaded or not _DETECTION_LAYERS.search(suffix)
-        )
-    }
-    return expected, {
-        prefix + name: value
-        for name, value in loaded.items()
-        if prefix + name in expected or not _CLASSIFIER_LAYERS.search(name)
-    }
-
-
-def _match_heads(
-    checkpoint: Checkpoint, expected: Weights, loaded: Weights, warm_start: bool
-) -> tuple[Weights, Weights]:
-    """Return both without the layers that either may lack."""
-
-    def select_names(weights: Weights, other: Weights, pattern: re.Pattern[str]) -> Weights:
-        return {name: x for name, x in weights.items() if name in other or not pattern.search(name)}
-
-    expected = select_names(expected, loaded, _LOSS_NORMALIZER)
+def _load_detector(
+    model: nn.Module, checkpoint: Checkpoint, warm_start: bool, class_names: Sequence[str]
+) -> None:
+    state = {k: x for k, x in model.state_dict().items() if not k.endswith(_INPUT_TRANSFORM)}
+    expected, loaded = (_drop_unmatched(x, {}, _DERIVED) for x in (state, checkpoint.weights))
+    expected |= {name: x for name, x in loaded.items() if name.endswith(_INPUT_TRANSFORM)}
     if warm_start or checkpoint.config is None:
-        expected = select_names(expected, loaded, _IDENTITY_LAYERS)
-    if warm_start:
-        expected = select_names(expected, loaded, QUALITY_HEAD)
-        loaded = select_names(loaded, expected, QUALITY_HEAD)
-    for head in _OPTIONAL_HEADS:
+        expected = _drop_unmatched(expected, loaded, _IDENTITY_LAYERS)
+    for head in ("mask", "keypoint"):
         pattern, head_name = re.compile(rf"\.{head}_"), f".{head}_head."
         if not any(head_name in name for name in expected):
-            loaded = select_names(loaded, {}, pattern)
+            loaded = _drop_unmatched(loaded, expected, pattern)
         elif warm_start and not any(head_name in name for name in loaded):
             logger.info(f"{checkpoint.path.name} has no {head} head, so that starts untrained.")
-            expected = select_names(expected, {}, pattern)
-    return expected, loaded
+            expected = _drop_unmatched(expected, loaded, pattern)
+    if warm_start:
+        expected = _drop_unmatched(expected, loaded, QUALITY_HEAD)
+        loaded = _drop_unmatched(loaded, expected, QUALITY_HEAD)
+        loaded |= transfer_classes(checkpoint, expected, class_names)
+    model.load_state_dict(state | _require_match(checkpoint, expected, loaded))
 
 
-def _require_fit(checkpoint: Checkpoint, expected: Weights, loaded: Weights) -> None:
-    misfits = {
+def _drop_unmatched(weights: Weights, other: Weights, pattern: re.Pattern[str]) -> Weights:
+    """Return `weights` without the names that match `pattern` and that `other` lacks."""
+    return {name: x for name, x in weights.items() if name in other or not pattern.search(name)}
+
+
+def _require_match(checkpoint: Checkpoint, expected: Weights, loaded: Weights) -> Weights:
+    """Return `loaded` if it has the names and shapes of `expected`, apart from optional buffers."""
+    expected = _drop_unmatched(expected, loaded, _OPTIONAL_BUFFERS)
+    loaded = _drop_unmatched(loaded, expected, _OPTIONAL_BUFFERS)
+    mismatches = {
         "missing from the file": [name for name in expected if name not in loaded],
         "not in the model": [name for name in loaded if name not in expected],
         "of another shape": [
@@ -141,7 +114,14 @@ def _require_fit(checkpoint: Checkpoint, expected: Weights, loaded: Weights) -> 
             if name in expected and value.shape != expected[name].shape
         ],
     }
-    if lines := [f"  {title}: {format_names(x, 4)}" for title, x in misfits.items() if x]:
-        advice = "Use the config that they were trained with, or other MODEL.WEIGHTS."
-        summary = f"The weights in {checkpoint.path} do not fit the model. {advice}"
-        raise UserError("\n".join([summary, *lines]))
+    if lines := [f"  {title}: {format_names(x, 4)}" for title, x in mismatches.items() if x]:
+        raise _build_mismatch_error(checkpoint, lines)
+    return loaded
+
+
+def _build_mismatch_error(checkpoint: Checkpoint, lines: list[str]) -> UserError:
+    summary = (
+        f"The weights in {checkpoint.path} do not fit the model. Use the config that they were "
+        "trained with, or other MODEL.WEIGHTS; '' gives a timm backbone timm's own."
+    )
+    return UserError("\n".join([summary, *lines]))

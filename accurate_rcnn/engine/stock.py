@@ -1,4 +1,7 @@
-"""Makes Detectron2's own scripts and `DefaultTrainer` follow this project's configs."""
+"""Support for this project's configs in Detectron2's own scripts and `DefaultTrainer`.
+
+Nothing else in the package calls these functions, and importing this module changes nothing.
+"""
 
 import os
 import pickle
@@ -7,14 +10,13 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.engine import defaults
 from detectron2.utils.file_io import PathHandler, PathManager
 from iopath.common.file_io import get_cache_dir
 
 from ..checkpoint import read_checkpoint
-from ..checkpoint.names import convert_resnet_names, is_detector
+from ..checkpoint.converters.resnet import convert_resnet_names
 from ..checkpoint.sources import HUB_PREFIX, resolve_weights_path
 from ..config import add_keys
 from ..files import atomic_write
@@ -23,21 +25,27 @@ from .optimizer import build_optimizer
 
 
 def add_accurate_rcnn_config(cfg: CfgNode) -> None:
-    """Add this project's keys to a Detectron2 config, and call `register_with_detectron2`."""
+    """Add this project's keys to `cfg`, and make `DefaultTrainer` follow them.
+
+    For the rest of the process, `detectron2.engine.defaults` uses our `build_model` and
+    `build_optimizer` for a config with these keys. It would otherwise ignore `SOLVER.OPTIMIZER`
+    and train an AdamW recipe with SGD. Other configs are built as before.
+    """
     add_keys(cfg)
     register_with_detectron2()
+    _replace_default_builders()
 
 
 @cache
 def register_with_detectron2() -> None:
-    """Fill the registries, and give Detectron2 `hf://`, our optimizer and our check of switches.
-
-    Configs without this project's keys are built as before.
-    """
+    """Let `DetectionCheckpointer` read `hf://` names."""
     PathManager.register_handler(_HubHandler())
+
+
+@cache
+def _replace_default_builders() -> None:
     defaults.build_model = _dispatch_on_config(build_model, defaults.build_model)
-    dispatcher = _dispatch_on_config(build_optimizer, solver.build_optimizer)
-    defaults.build_optimizer = solver.build_optimizer = dispatcher
+    defaults.build_optimizer = _dispatch_on_config(build_optimizer, defaults.build_optimizer)
 
 
 def _dispatch_on_config(own_function: Callable, stock_function: Callable) -> Callable:
@@ -60,8 +68,8 @@ class _HubHandler(PathHandler):
         # The resolved name of a file in the hub's cache is the hash of its content.
         converted = Path(get_cache_dir(), "accurate_rcnn", f"{source.resolve().name}.pkl")
         if not converted.exists():
-            weights = read_checkpoint(source).weights
-            is_backbone = not is_detector(weights)
+            checkpoint = read_checkpoint(source)
+            weights, is_backbone = checkpoint.weights, not checkpoint.is_detector
             weights = convert_resnet_names(weights) if is_backbone else weights
             arrays = {
                 k: x.float().numpy() for k, x in weights.items() if not k.endswith("_tracked")

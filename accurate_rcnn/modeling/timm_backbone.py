@@ -42,8 +42,11 @@ class TimmBottomUp(Backbone):
     def load_pretrained(self, weights: dict[str, Tensor]) -> None:
         """Load a file of timm's for this model, which timm converts as it does a download."""
         source = {"state_dict": weights, "custom_load": False}
-        model = self._create_model(pretrained=True, pretrained_cfg_overlay=source)
-        self.model.load_state_dict(model.state_dict())
+        create_model = partial(self._create_model, pretrained=True, pretrained_cfg_overlay=source)
+        create_model(
+            features_only=False, num_classes=0
+        )  # some feature extractors ignore a mismatch
+        self.model.load_state_dict(create_model().state_dict())
 
     def get_lr_factors(self, factor: float, decay: float) -> dict[Tensor, float]:
         """Return `factor` for the last layer, multiplied by `decay` for each earlier one."""

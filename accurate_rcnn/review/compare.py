@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import Checkpoint, read_checkpoint
-from ..checkpoint.settings import read_training_config
 from ..data.records import Split, compute_detection_limit
 from ..errors import UserError
 from ..evaluation.comparison import Verdict, compare_evaluations
@@ -93,8 +92,7 @@ def _evaluate_checkpoint(checkpoint: Checkpoint, split: Split, device: str | Non
 def _find_different_settings(checkpoints: list[Checkpoint]) -> dict[str, list[str]]:
     """Return each run's value, as text, for the config keys on which the runs disagree."""
     configs = [
-        read_training_config(x) | {"MODEL.ROI_HEADS.CLASS_NAMES": x.class_names}
-        for x in checkpoints
+        x.training_config | {"MODEL.ROI_HEADS.CLASS_NAMES": x.class_names} for x in checkpoints
     ]
     values_by_key = {
         key: [str(config.get(key, "not set")) for config in configs]

@@ -155,6 +155,41 @@ def test_truncated_foreign_and_newer_files(tmp_path):
             Detector.load(tmp_path / f"{name}.pth")
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["backbone.body.conv1", "rpn.head.cls_logits", "roi_heads.box_predictor.cls_score"],
+        ["backbone.body.conv1", "head.classification_head.cls_logits"],
+        ["backbone.conv1", "neck.lateral_convs.0.conv", "roi_head.bbox_head.fc_cls"],
+        ["model.backbone.conv_encoder.model.conv1", "class_labels_classifier"],
+    ],
+    ids=["torchvision R-CNN", "torchvision RetinaNet", "MMDetection", "Transformers"],
+)
+def test_another_librarys_detector_is_refused(tmp_path, names):
+    torch.save({f"{name}.weight": torch.ones(2) for name in names}, tmp_path / "a.pth")
+    with pytest.raises(UserError, match=r"a\.pth is another library's model.*backbone"):
+        read_checkpoint(tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize(
+    "name", ["faster_rcnn_R_50_C4", "fast_rcnn_R_50_FPN", "retinanet_R_50_FPN"]
+)
+def test_a_stock_detector_converts_to_weights_config_and_class_names(tmp_path, name):
+    widths = {"STEM_OUT_CHANNELS": 8, "RES2_OUT_CHANNELS": 16, "WIDTH_PER_GROUP": 4}
+    overrides = [x for key, value in widths.items() for x in (f"MODEL.RESNETS.{key}", value)]
+    overrides += ["MODEL.FPN.OUT_CHANNELS", 8, "MODEL.DEVICE", "cpu"]
+    cfg = load_config(f"COCO-Detection/{name}_1x", overrides)
+    torch.save({"model": (weights := build_model(cfg).state_dict())}, tmp_path / "a.pth")
+    checkpoint = read_checkpoint(tmp_path / "a.pth")
+    assert checkpoint.is_detector and checkpoint.weights.keys() == weights.keys()
+    assert checkpoint.training_config["MODEL.RESNETS.WIDTH_PER_GROUP"] == 4
+    assert checkpoint.class_names is None
+    (tmp_path / "config.yaml").write_text(cfg.dump())
+    checkpoint = read_checkpoint(tmp_path / "a.pth")
+    assert checkpoint.training_config["INPUT.FORMAT"] == "BGR"
+    assert checkpoint.class_names[:2] == ["person", "bicycle"]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     resource = pytest.importorskip("resource")
     save_model(tmp_path / "a.pth")

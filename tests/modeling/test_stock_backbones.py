@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from detectron2.modeling import BACKBONE_REGISTRY, GeneralizedRCNN
+from detectron2.modeling import BACKBONE_REGISTRY, GeneralizedRCNN, build_resnet_backbone
 from detectron2.modeling import backbone as stock
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.regnet import ResBottleneckBlock, SimpleStem
@@ -10,10 +10,12 @@ from helpers import build_tiny_config, load_model_weights, run_cli, train_two_st
 from models import assert_same_padded_detections, make_examples, make_model, to_overrides
 
 from accurate_rcnn import Detector, UserError, collate_examples
-from accurate_rcnn.checkpoint import load_weights, read_checkpoint
+from accurate_rcnn.checkpoint import build_weights_layers, load_weights, read_checkpoint
+from accurate_rcnn.engine.configuration import resolve_training_config
 from accurate_rcnn.engine.optimizer import build_optimizer
-from accurate_rcnn.modeling import build_deformable_fpn
+from accurate_rcnn.modeling import DeformableFPN, build_deformable_fpn
 from accurate_rcnn.modeling.build import build_model
+from accurate_rcnn.modeling.fpn import can_ignore_margin
 from accurate_rcnn.structures import PaddedDetections
 
 
@@ -99,3 +101,43 @@ def test_training_prediction_and_export(settings, data, tmp_path):
     assert len(Detector.load(tmp_path, threshold=0.0)(data / "val/0.png")) > 0
     # The command compares the file's detections with the model's.
     run_cli("export", tmp_path, "--output", tmp_path / "model.onnx", "--size", "64x96")
+
+
+class DeclaringBackbone(DeformableFPN):
+    """Has every member of the backbone contract."""
+
+    def __init__(self, cfg, input_shape):
+        resnet, settings = build_resnet_backbone(cfg, input_shape), cfg.MODEL.FPN
+        super().__init__(
+            resnet, settings.IN_FEATURES, settings.OUT_CHANNELS, top_block=LastLevelMaxPool()
+        )
+
+    @staticmethod
+    def get_preprocessing(cfg):
+        return {"MODEL.PIXEL_STD": [255.0] * 3}
+
+    def load_pretrained(self, weights):
+        self.bottom_up.stem.conv1.weight.data.copy_(weights["first"])
+
+    def get_lr_factors(self, factor, decay):
+        return {self.bottom_up.stem.conv1.weight: factor * decay}
+
+    def supports_margin(self):
+        return True
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_backbones_declarations_replace_the_defaults(data, tmp_path, monkeypatch, has_file):
+    monkeypatch.setitem(BACKBONE_REGISTRY._obj_map, "Declaring", DeclaringBackbone)
+    torch.save({"first": torch.ones(16, 3, 7, 7)}, path := tmp_path / "a.pth")
+    settings = {"MODEL.BACKBONE.NAME": "Declaring", "DATASETS.TRAIN": f"{data}:train"}
+    settings |= {"SOLVER.LAYER_LR_DECAY": 0.5, "MODEL.WEIGHTS": path if has_file else ""}
+    layers = build_weights_layers(read_checkpoint(path), warm_start=True) if has_file else []
+    cfg = resolve_training_config(build_tiny_config(*to_overrides(settings)), 1, layers)
+    assert cfg.MODEL.PIXEL_STD == [255.0] * 3
+    load_weights(model := build_model(cfg), read_checkpoint(path), warm_start=True)
+    weight = model.backbone.bottom_up.stem.conv1.weight
+    assert (weight == 1).all() and can_ignore_margin(model.backbone)
+    groups = build_optimizer(cfg, model).param_groups
+    (parameters,) = (x["params"] for x in groups if x["lr"] == cfg.SOLVER.BASE_LR / 2)
+    assert len(parameters) == 1 and parameters[0] is weight

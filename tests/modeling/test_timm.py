@@ -13,14 +13,23 @@ from helpers import (
     run_cli,
     run_failing_cli,
 )
-from models import assert_same_padded_detections, flatten_gradients, make_examples, make_model
+from models import (
+    TRUNK,
+    assert_same_padded_detections,
+    flatten_gradients,
+    make_examples,
+    make_model,
+)
 
-from accurate_rcnn import Detector, collate_examples
+from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.backends import load_backend
+from accurate_rcnn.checkpoint import build_weights_layers, load_weights, read_checkpoint
+from accurate_rcnn.config import resolve_config
 from accurate_rcnn.engine.optimizer import build_optimizer
 from accurate_rcnn.modeling.build import build_model
 
 NARROW_SWIN = {"embed_dim": 8, "depths": (2, 1, 1, 1), "num_heads": (1, 1, 1, 1)}
+OTHER_VITS = "vit_small_patch16_dinov3", "eva02_tiny_patch14_224", "deit_tiny_distilled_patch16_224"
 # Few anchors and RoIs, for Triton's interpreter.
 SMALL_STEP = {
     "MODEL.TIMM.PRETRAINED": False,
@@ -37,6 +46,15 @@ SMALL_STEP = {
 }
 
 
+@pytest.fixture
+def shrink_models(monkeypatch):
+    def create_model(name, create=timm.create_model, **options):
+        sizes = NARROW_SWIN if "swin" in name else {"depth": 4} if name in OTHER_VITS else {}
+        return create(name, **options | sizes)
+
+    monkeypatch.setattr(timm, "create_model", create_model)
+
+
 def get_settings(name):
     return "MODEL.BACKBONE.NAME", "build_timm_fpn_backbone", "MODEL.TIMM.NAME", name
 
@@ -47,8 +65,12 @@ def build_timm_config(name, *overrides):
 
 @pytest.mark.parametrize(
     "name",
-    ["test_convnext", "test_efficientnet", "test_vit", "test_vit3", "swin_tiny_patch4_window7_224"],
+    [
+        *("test_convnext", "test_efficientnet", "test_vit", "test_vit3"),
+        *("swin_tiny_patch4_window7_224", *OTHER_VITS),
+    ],
 )
+@pytest.mark.usefixtures("shrink_models")
 def test_every_trainable_parameter_gets_a_gradient(name):
     model = build_model(build_timm_config(name, "MODEL.RESNETS.NORM", "FrozenBN"))
     sum(model.compute_losses(collate_examples(make_examples())).values()).backward()
@@ -69,6 +91,39 @@ def test_a_transformers_tokens_equal_timms(name):
         torch.testing.assert_close(
             bottom_up(image)["res5"], torch.max_pool2d(expected, 2), atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize("name", OTHER_VITS)
+@pytest.mark.usefixtures("shrink_models")
+def test_other_vits_have_layer_rates_and_can_be_the_frozen_vit(name):
+    bottom_up = build_model(build_timm_config(name)).backbone.bottom_up
+    factors, model = bottom_up.get_lr_factors(1, 0.5), bottom_up.model
+    assert [factors[block.norm1.weight] for block in model.blocks] == [1 / 8, 1 / 4, 1 / 2, 1]
+    assert {factors[x] for x in model.parameters(recurse=False)} == {1 / 16}
+    frozen_vit = make_model(TRUNK | {"MODEL.TIMM.NAME": name}).backbone.bottom_up.trunk
+    assert frozen_vit(torch.randn(1, 3, 32, 64)).shape == (1, 4 * model.embed_dim, 2, 4)
+
+
+@pytest.mark.parametrize("name", ["hiera_tiny_224", "test_maxvit", "inception_v3", "shvit_s1"])
+def test_a_model_with_a_fixed_size_or_other_strides_is_refused_by_name(name):
+    with pytest.raises(UserError, match=f"MODEL.TIMM.NAME {name} is not supported"):
+        build_model(build_timm_config(name))
+
+
+@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "test_efficientnet.r160_in1k"])
+def test_a_file_of_timms_loads_with_its_preprocessing(tmp_path, name):
+    source, path = timm.create_model(name), tmp_path / "a.pth"
+    torch.save(source.state_dict(), path)
+    cfg = build_timm_config(name, "MODEL.WEIGHTS", path, "MODEL.RESNETS.NORM", "FrozenBN")
+    load_weights(model := build_model(cfg), checkpoint := read_checkpoint(path), warm_start=True)
+    blocks = model.backbone.bottom_up.model.blocks
+    assert torch.equal(next(blocks[2].parameters()), next(source.blocks[2].parameters()))
+    assert torch.equal(*(max(x.parameters(), key=torch.numel) for x in (blocks, source.blocks)))
+    cfg = resolve_config(cfg, build_weights_layers(checkpoint, warm_start=True))
+    assert cfg.MODEL.PIXEL_MEAN == pytest.approx([255 * x for x in source.pretrained_cfg["mean"]])
+    checkpoint.weights.pop(next(name for name in checkpoint.weights if "blocks.2" in name))
+    with pytest.raises(UserError, match="do not fit"):
+        load_weights(model, checkpoint, warm_start=True)
 
 
 def test_rates_decay_by_layer_and_clipping_is_global():
