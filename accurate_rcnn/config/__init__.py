@@ -3,7 +3,6 @@ from .files import find_config, read_config_files
 from .loading import (
     apply_overrides,
     build_config_from_overrides,
-    chosen_keys,
     load_config,
     merge_values,
 )
@@ -20,7 +19,6 @@ __all__ = [
     "add_keys",
     "apply_overrides",
     "build_config_from_overrides",
-    "chosen_keys",
     "describe_sources",
     "find_config",
     "flatten_config",

@@ -12,7 +12,7 @@ from ..log import suppress_telemetry_error
 from ..plugins import list_config_functions
 from .defaults import flatten_config, get_default_config
 from .files import find_config, read_config_files
-from .sources import OVERRIDE, Origin, Source, get_keys_from, get_sources, set_values
+from .sources import OVERRIDE, Origin, Source, get_sources, set_values
 
 # With their switches off, these compute what the stock components do, faster.
 _REPLACEMENTS = {
@@ -51,11 +51,6 @@ def build_config_from_overrides(values: Mapping[str, Any], source: Source = _STO
     cfg = _build_base_config()
     set_values(cfg, values, source)
     return cfg
-
-
-def chosen_keys(name: str | Path, overrides: Sequence[Any]) -> set[str]:
-    """Return the keys that the user sets in `overrides`, or in own files among `name`'s."""
-    return get_keys_from(load_config(name, overrides), Origin.USER)
 
 
 def _build_base_config() -> CfgNode:

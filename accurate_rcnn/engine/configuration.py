@@ -1,6 +1,6 @@
 """The stack of layers for a training job and for an evaluation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -8,7 +8,6 @@ from detectron2.engine import DefaultTrainer
 
 from ..checkpoint import Checkpoint, build_class_layer, build_weights_layers, get_class_names
 from ..config import (
-    OVERRIDE,
     SCRIPT,
     Layer,
     Origin,
@@ -24,26 +23,20 @@ from ..config import (
 from ..data.catalog import list_class_name_candidates, load_split
 from ..errors import UserError
 from ..modeling.bottom_up import get_backbone_preprocessing
-from .datasets import (
-    build_test_data_layer,
-    build_training_data_layers,
-    check_test_sets,
-)
+from .datasets import build_test_data_layer, build_training_data_layers, check_test_sets
 
 
-def mark_explicit_keys(cfg: CfgNode, keys: Collection[str]) -> CfgNode:
-    """Return an unfrozen copy of `cfg` in which `keys` are the user's."""
+def copy_with_sources(cfg: CfgNode) -> CfgNode:
+    """Return an unfrozen copy of `cfg`, with sources also if `merge_from_file` built it.
+
+    That method records none, so the values of our base config would count as the user's.
+    """
     cfg = cfg.clone()
     cfg.defrost()
-    values, sources = flatten_config(cfg), get_sources(cfg)
-    if set(sources.values()) <= {SCRIPT}:
-        # `merge_from_file` records no source, and the user did not choose our base's values.
+    if set(get_sources(cfg).values()) <= {SCRIPT}:
+        values = flatten_config(cfg)
         ((source, base),) = read_config_files(find_config("Base-AccurateRCNN-FPN"))
-        merge_values(
-            cfg, {key: value for key, value in base.items() if values[key] == value}, source
-        )
-    new_keys = set(keys) - get_keys_from(cfg, Origin.USER)
-    merge_values(cfg, {key: values[key] for key in new_keys & values.keys()}, OVERRIDE)
+        merge_values(cfg, {k: value for k, value in base.items() if values[k] == value}, source)
     return cfg
 
 

@@ -1,16 +1,23 @@
 """Start one process for each GPU, or several on a CPU; or join those that torchrun started."""
 
 import gc
-import multiprocessing
+import math
+import multiprocessing.spawn
 import os
+import pickle
+import signal
 import socket
+import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,6 +29,17 @@ from .interrupts import handle_stop_signals
 
 # Detectron2's. With NCCL's own ten minutes, ranks would abort while the first one scores COCO.
 _TIMEOUT = timedelta(minutes=30)
+# After one rank fails, the others have this long to save a checkpoint.
+_GRACE_SECONDS = 20
+_RANK_PROCESS_NAME = "accurate-rcnn rank"
+# `multiprocessing` starts a process like this, but always imports the main script in it.
+_RANK_PROGRAM = """
+import sys
+from multiprocessing import connection, spawn
+channel = connection.Connection(int(sys.argv[1]))
+spawn.prepare(channel.recv())
+channel.recv()(channel)
+"""
 
 
 @dataclass
@@ -78,66 +96,88 @@ def launch(main: Callable[[], Any], cluster: Cluster, device: str) -> None:
             raise UserError("Several machines need --dist-url tcp://FIRST_MACHINE:PORT.")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    _spawn_ranks(
-        local_size,
-        (main, on_cuda, url, cluster.machine_rank * local_size, local_size, cluster.world_size),
-        cluster.imports_main,
-    )
+    first_rank = cluster.machine_rank * local_size
+    jobs = [
+        partial(_run_rank, main, on_cuda, url, rank, local_size, cluster.world_size)
+        for rank in range(first_rank, first_rank + local_size)
+    ]
+    _run_in_processes(jobs, cluster.imports_main)
 
 
-def _spawn_ranks(count: int, arguments: tuple[Any, ...], imports_main: bool) -> None:
-    messages = multiprocessing.get_context("spawn").Queue()
-    # multiprocessing finds the script through these attributes, and has no option to skip it.
-    hide_main = patch.multiple(sys.modules["__main__"], create=True, __file__=None, __spec__=None)
-    with nullcontext() if imports_main else hide_main:
-        ranks = torch.multiprocessing.spawn(
-            _run_worker, (messages, list_plugin_names(), *arguments), count, join=False
-        )
+def _run_in_processes(jobs: list[Callable[[], None]], imports_main: bool) -> None:
+    """Run each of `jobs` in a new process, forward stop signals to them, and raise their error."""
+    if multiprocessing.current_process().name == _RANK_PROCESS_NAME:
+        raise UserError('Each rank imports the script, so it needs `if __name__ == "__main__":`.')
+    excluded_keys = ("authkey",) if imports_main else ("authkey", "init_main_")
+    preparation = multiprocessing.spawn.get_preparation_data(_RANK_PROCESS_NAME)
+    preparation = {k: value for k, value in preparation.items() if not k.startswith(excluded_keys)}
+    processes, channels = zip(*(_start_process(preparation) for _ in jobs))
 
     def forward_signal(number: int, _frame: Any) -> None:
-        for pid in ranks.pids():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        for process in processes:
+            process.send_signal(number)
 
     try:
         with handle_stop_signals(forward_signal):
-            while not ranks.join(grace_period=10):
-                pass
-    except (
-        torch.multiprocessing.ProcessExitedException,
-        torch.multiprocessing.ProcessRaisedException,
-    ) as error:
-        if not messages.empty():
-            raise UserError(messages.get()) from None
-        codes = [process.exitcode or 0 for process in ranks.processes]
-        if -9 in codes:
-            message = (
-                f"Rank {codes.index(-9)} was killed, perhaps for lack of memory. "
-                "Add --resume to continue."
-            )
-            raise UserError(message) from None
-        if max(codes) > 128:
-            raise SystemExit(max(codes)) from None
-        raise error
+            for channel, job in zip(channels, jobs):
+                worker = partial(_run_worker, list_plugin_names(), pickle.dumps(job), len(jobs))
+                with suppress(ConnectionError):  # the exit code reports it
+                    channel.send(worker)
+            codes = _wait_for_processes(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    errors = []
+    for channel in channels:
+        with channel, suppress(EOFError, ConnectionError):
+            errors += [channel.recv()] if channel.poll() else []
+    # One rank's failure also breaks the others' connections, so the likeliest cause comes first.
+    if user_errors := [error for error in errors if isinstance(error, UserError)]:
+        raise user_errors[0]
+    if -signal.SIGKILL in codes:
+        raise UserError(
+            f"Rank {codes.index(-signal.SIGKILL)} was killed, perhaps for lack of memory. "
+            "Add --resume to continue."
+        )
+    if max(codes) > 128:
+        raise SystemExit(max(codes))
+    if any(codes):
+        raise RuntimeError("\n".join([f"The ranks' exit codes are {codes}.", *errors]))
 
 
-def _run_worker(
-    local_rank: int,
-    messages: Any,
-    plugin_names: list[str],
-    main: Callable[[], Any],
-    on_cuda: bool,
-    url: str,
-    first_rank: int,
-    local_size: int,
-    world_size: int,
-) -> None:
+def _start_process(preparation: dict[str, Any]) -> tuple[subprocess.Popen, Connection]:
+    channel, child_channel = multiprocessing.Pipe()
+    with child_channel:
+        descriptor = child_channel.fileno()
+        command = [sys.executable, "-c", _RANK_PROGRAM, str(descriptor)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+    channel.send(preparation)
+    return process, channel
+
+
+def _wait_for_processes(processes: Sequence[subprocess.Popen]) -> list[int]:
+    """Return the exit codes, with 0 for a process that outlasts another's failure."""
+    deadline = math.inf
+    while None in (codes := [x.poll() for x in processes]) and time.monotonic() < deadline:
+        if any(codes):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        time.sleep(0.05)
+    return [code or 0 for code in codes]
+
+
+def _run_worker(plugin_names: list[str], job: bytes, local_size: int, channel: Connection) -> None:
+    """Run the pickled `job`, and send its UserError or its traceback through `channel`."""
+    # As in `torch.multiprocessing.spawn`, the launcher's death interrupts the rank.
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGINT)  # type: ignore[attr-defined]
     torch.set_num_threads(max(torch.get_num_threads() // local_size, 1))
     try:
         import_plugins(plugin_names)
-        _run_rank(main, on_cuda, url, first_rank + local_rank, local_size, world_size)
-    except UserError as error:
-        messages.put(str(error))
+        pickle.loads(job)()
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except Exception as error:
+        channel.send(error if isinstance(error, UserError) else traceback.format_exc())
         raise SystemExit(2) from None
 
 
@@ -152,7 +192,7 @@ def _run_rank(
     # Detectron2's own launcher sets this the same way; 0.6 has no function for it.
     comm._LOCAL_PROCESS_GROUP = dist.new_subgroups(local_size, timeout=_TIMEOUT)[0]
     main()
-    # No rank leaves while the first still works. That wait is on gloo: NCCL would time out.
+    # Wait for rank 0's report in `all_gather`, which uses gloo. NCCL would time out.
     comm.all_gather(None)
     comm.synchronize()
     # A group that outlives the interpreter aborts it: gloo's threads then ask for the GIL.

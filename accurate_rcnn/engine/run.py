@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -37,7 +37,7 @@ from ..modeling.precision import configure_allocator
 from ..output_directory import REPORT_NAMES, claim_paths, lock_directory, require_writable
 from .calibration import calibrate_run
 from .checkpointer import require_resumable
-from .configuration import mark_explicit_keys, resolve_evaluation_config, resolve_training_config
+from .configuration import copy_with_sources, resolve_evaluation_config, resolve_training_config
 from .datasets import (
     Datasets,
     build_test_data_layer,
@@ -59,7 +59,6 @@ def train(
     cfg: CfgNode,
     cluster: Cluster,
     resume: bool = False,
-    explicit_keys: Collection[str] = (),
     datasets: Datasets | None = None,
     trainer_class: type[Trainer] = Trainer,
     recipe_layers: Sequence[Layer] = (),
@@ -71,7 +70,6 @@ def train(
     Args:
         cfg: from `load_config`, or any config with this project's keys. It is not changed.
         resume: continue the run in `OUTPUT_DIR`, or start one if there is none.
-        explicit_keys: keys that no layer may change, beyond those that `cfg` records.
         datasets: data sets by path that need not be read again.
         trainer_class: is called with the resolved config.
         recipe_layers: fit the config to the data and the machine.
@@ -79,7 +77,7 @@ def train(
         start_time: the `time.monotonic()` from which `SOLVER.MAX_MINUTES` count; by default, now.
     """
     start_time = time.monotonic() if start_time is None else start_time
-    cfg, directory = mark_explicit_keys(cfg, explicit_keys), RunDirectory(cfg.OUTPUT_DIR)
+    cfg, directory = copy_with_sources(cfg), RunDirectory(cfg.OUTPUT_DIR)
     validate_config(cfg)
     directory.check_start(resume)
     with lock_directory(directory.path) if cluster.is_first else nullcontext():
@@ -209,7 +207,6 @@ def evaluate(
     cfg: CfgNode,
     cluster: Cluster,
     resume: bool = False,
-    explicit_keys: Collection[str] = (),
     datasets: Datasets | None = None,
     trainer_class: type[Trainer] = Trainer,
     checkpoint: Checkpoint | None = None,
@@ -223,7 +220,7 @@ def evaluate(
         checkpoint: the content of `MODEL.WEIGHTS`, if the caller has read it.
         threshold: of the operating point and the errors. By default the one with the best F1.
     """
-    cfg, directory = mark_explicit_keys(cfg, explicit_keys), RunDirectory(cfg.OUTPUT_DIR)
+    cfg, directory = copy_with_sources(cfg), RunDirectory(cfg.OUTPUT_DIR)
     validate_config(cfg)
     source = directory.require_last_checkpoint() if resume else cfg.MODEL.WEIGHTS
     if not source or not cfg.DATASETS.TEST:

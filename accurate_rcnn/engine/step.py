@@ -27,7 +27,7 @@ def unwrap_model(model: nn.Module) -> Any:
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
-def wrap_model(model: nn.Module, **_options: Any) -> nn.Module:
+def wrap_model(model: nn.Module) -> nn.Module:
     """Detectron2's `create_ddp_model`, on any device."""
     if comm.get_world_size() == 1:
         return model

@@ -1,15 +1,13 @@
 import logging
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
-from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, defaults, hooks
+from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
@@ -87,15 +85,16 @@ class Trainer(DefaultTrainer):
         self.results: dict[str, Any] = {}
         self.evaluations: list[Evaluation] = []  # of the last validation, on the main process
         self.budget = TimeBudget(cfg) if cfg.SOLVER.MAX_MINUTES else None
-        # The constructor has no hooks for these, and its own DDP wrapper needs a GPU.
-        with patch.multiple(
-            defaults,
-            create_ddp_model=wrap_model,
-            SimpleTrainer=partial(Step, cfg),
-            AMPTrainer=partial(Step, cfg),
-            DetectionCheckpointer=lambda model, *_, **__: Checkpointer(model, cfg, history),
-        ):
-            super().__init__(cfg)
+        # `DefaultTrainer.__init__` fixes the classes of the step and the checkpointer, and its DDP
+        # wrapper needs a GPU. These are its statements, with ours in their place.
+        super(DefaultTrainer, self).__init__()
+        model = self.build_model(cfg)
+        optimizer, data_loader = self.build_optimizer(cfg, model), self.build_train_loader(cfg)
+        self._trainer = Step(cfg, wrap_model(model), data_loader, optimizer)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = Checkpointer(self.model, cfg, history)
+        self.start_iter, self.max_iter, self.cfg = 0, cfg.SOLVER.MAX_ITER, cfg
+        self.register_hooks(self.build_hooks())
         if hasattr(model := unwrap_model(self.model), "backbone"):
             require_effective_switches(cfg, model)
         testing.require_augmentable(cfg, model)

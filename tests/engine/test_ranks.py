@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -18,7 +19,8 @@ from helpers import (
 )
 
 from accurate_rcnn import UserError
-from accurate_rcnn.engine.launch import Cluster, launch
+from accurate_rcnn.config import find_config
+from accurate_rcnn.engine.launch import Cluster, _run_in_processes, launch
 
 
 def settings(data, output, steps=4):
@@ -136,3 +138,25 @@ def test_num_gpus_ends_promptly_when_a_process_is_stopped(data, tmp_path, target
 def test_several_processes_cannot_name_one_gpu():
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
         launch(print, Cluster(num_gpus=2), "cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("job", "error_class", "message"),
+    [
+        (partial(find_config, "absent"), UserError, "There is no config absent"),
+        (partial(int, "x"), RuntimeError, "Traceback(?s:.*)invalid literal"),
+    ],
+)
+def test_a_ranks_error_reaches_the_caller(job, error_class, message):
+    with pytest.raises(error_class, match=message):
+        _run_in_processes([job], imports_main=False)
+
+
+def test_ranks_get_the_main_scripts_functions_if_it_has_a_guard(tmp_path):
+    source = (
+        "from accurate_rcnn.engine.launch import _run_in_processes\n"
+        "def job(): print('In the rank.')\n"
+        "if __name__ == '__main__': _run_in_processes([job], imports_main=True)\n"
+    )
+    (tmp_path / "script.py").write_text(source)
+    assert run_python(tmp_path / "script.py").count("In the rank.") == 1

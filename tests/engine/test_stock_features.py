@@ -7,10 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
+from detectron2 import solver
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import LazyConfig, get_cfg, instantiate
 from detectron2.data.datasets import register_coco_instances
-from detectron2.engine import DefaultTrainer
+from detectron2.engine import DefaultTrainer, defaults
 from detectron2.modeling import GeneralizedRCNNWithTTA, build_model
 from detectron2.utils.events import EventStorage
 from helpers import ROOT, TINY, build_tiny_config, load_json, run_cli, write_coco
@@ -19,10 +20,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from samples import write
 
-from accurate_rcnn import Detector, UserError, add_accurate_rcnn_config
+from accurate_rcnn import Detector, Trainer, UserError, add_accurate_rcnn_config
 from accurate_rcnn.config import load_config
 from accurate_rcnn.data.catalog import load_split
 from accurate_rcnn.data.mapper import Mapper
+from accurate_rcnn.engine import stock
 from accurate_rcnn.engine.optimizer import build_optimizer
 
 R50 = str(ROOT / "configs/COCO-Detection/accurate_rcnn_R_50_FPN_1x")
@@ -138,6 +140,19 @@ def test_default_trainer_gets_our_optimizer_and_hub_weights(tmp_path, monkeypatc
     trainer.train()
     assert not torch.equal(loaded.cpu(), weights["layer4.1.conv2.weight"])
     assert type(DefaultTrainer.build_optimizer(get_cfg(), trainer.model)) is torch.optim.SGD
+
+
+def test_only_add_accurate_rcnn_config_changes_default_trainer(data, tmp_path, monkeypatch):
+    for name in ("build_model", "build_optimizer"):
+        monkeypatch.setattr(defaults, name, None)
+    stock._replace_default_builders.cache_clear()
+    LazyConfig.load(f"{R50}.py")
+    Trainer(build_tiny_config("DATASETS.TRAIN", f"{data}:train", "OUTPUT_DIR", tmp_path))
+    assert defaults.build_model is None and defaults.build_optimizer is None
+    add_accurate_rcnn_config(get_cfg())
+    stock._replace_default_builders.cache_clear()
+    assert defaults.build_model and defaults.build_optimizer
+    assert not hasattr(solver.build_optimizer, "__wrapped__")
 
 
 def test_the_lazy_config_is_the_yaml_config(tmp_path):
