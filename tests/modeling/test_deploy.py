@@ -1,4 +1,5 @@
 import copy
+import shutil
 from functools import partial
 
 import pytest
@@ -101,6 +102,15 @@ def test_deployed_features_are_close_to_fp32(variant, int8, calibrated, toleranc
     )
 
 
+def shrink_ranges(monkeypatch):
+    """Make calibration clip the activations, so that real int8 loses much AP."""
+
+    def measure_ranges(model, images):
+        return {name: x / 30 for name, x in deployment.measure_ranges(model, images).items()}
+
+    monkeypatch.setattr("accurate_rcnn.engine.calibration.measure_ranges", measure_ranges)
+
+
 def measure_int8_loss(run_directory, data, output_directory):
     """Return the larger of int8's losses in box AP and mask AP, and int8's scores."""
     scores = {}
@@ -113,10 +123,18 @@ def measure_int8_loss(run_directory, data, output_directory):
 
 
 @needs_int8
-def test_the_stored_int8_loss_is_close_to_the_evaluated_loss(trained, data, tmp_path):
+def test_the_stored_int8_loss_is_close_to_the_evaluated_loss(trained, data, tmp_path, monkeypatch):
     loss, scores = measure_int8_loss(trained, data, tmp_path)
     assert torch.load(trained / "model_final.pth")["int8_loss"] == pytest.approx(loss, abs=1)
     assert scores["bbox"]["AP50"] > 70
+
+    run_directory = shutil.copytree(trained, tmp_path / "run")
+    path, cfg = run_directory / "model_best.pth", Detector.load(trained, device="cpu").cfg
+    train, val = (load_split(f"{data}:{name}") for name in ("train", "val"))
+    shrink_ranges(monkeypatch)
+    calibrate(cfg, path, train.records[:2], val, timeout=100)
+    loss, _ = measure_int8_loss(run_directory, data / "val", tmp_path)
+    assert loss > 20 and torch.load(path)["int8_loss"] == pytest.approx(loss, abs=3)
 
 
 @pytest.fixture
@@ -126,7 +144,7 @@ def lossy_int8(monkeypatch):
     Real int8 loses so little AP that a stored loss of 0 would be within any tolerance.
     """
 
-    def clear_masks(model, int8, ranges=None, is_for_check=False):
+    def clear_masks(model, int8, ranges=None, is_for_calibration=False):
         model.precision = "fp32"
         if int8:
             model.roi_heads.mask_head.predictor.bias.data -= 1000
@@ -196,3 +214,6 @@ def test_a_cpu_without_int8_predicts_in_fp32_and_still_measures_int8(
     calibrated = torch.load(tmp_path / "a.pth")
     assert calibrated["int8_ranges"].keys() == stored["int8_ranges"].keys()
     assert abs(calibrated["int8_loss"]) < 5
+    shrink_ranges(monkeypatch)
+    calibrate(detector.cfg, tmp_path / "a.pth", train.records[:2], val, timeout=100)
+    assert torch.load(tmp_path / "a.pth")["int8_loss"] > 20
