@@ -120,8 +120,6 @@ def _require_match(checkpoint: Checkpoint, expected: Weights, loaded: Weights) -
 
 
 def _build_mismatch_error(checkpoint: Checkpoint, lines: list[str]) -> UserError:
-    summary = (
-        f"The weights in {checkpoint.path} do not fit the model. Use the config that they were "
-        "trained with, or other MODEL.WEIGHTS; '' gives a timm backbone timm's own."
-    )
+    advice = "Use the config that they were trained with, or other MODEL.WEIGHTS."
+    summary = f"The weights in {checkpoint.path} do not fit the model. {advice}"
     return UserError("\n".join([summary, *lines]))

@@ -42,5 +42,5 @@ def get_lr_factors(model: nn.Module, factor: float, decay: float) -> dict[Tensor
 
 def get_backbone_preprocessing(cfg: CfgNode) -> dict[str, Any]:
     """Return the `MODEL.PIXEL_*` and `INPUT.FORMAT` values that `cfg`'s backbone declares."""
-    builder = dict(BACKBONE_REGISTRY).get(cfg.MODEL.BACKBONE.NAME)
+    builder: Any = dict(BACKBONE_REGISTRY).get(cfg.MODEL.BACKBONE.NAME)
     return builder.get_preprocessing(cfg) if hasattr(builder, "get_preprocessing") else {}

@@ -1,6 +1,6 @@
 """Models from timm as the bottom-up network of the FPN, with outputs at strides 4, 8, 16 and 32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,15 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 
+from ..errors import UserError
 from .fpn import DeformableFPN, build_deformable_fpn
 from .timm_models import (
     PATCH_SIZE,
+    PROBE_SIZE,
     choose_model_options,
     compute_token_maps,
     create_timm_model,
     get_pretrained_preprocessing,
-    probe_feature_maps,
     refuse_on_error,
 )
 
@@ -25,28 +26,18 @@ _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
 
 
 class TimmBottomUp(Backbone):
-    """A model from timm, whose parameters are grouped into layers from the input to the output.
-
-    Args:
-        create_model: returns the model, given further arguments for `timm.create_model`.
-        pretrained: whether timm loads its own weights.
-    """
+    """timm's `model`, whose parameters are grouped into layers from the input to the output."""
 
     _layer_names: list[list[str]]
 
-    def __init__(self, create_model: Callable[..., Any], pretrained: bool) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self._create_model = create_model(pretrained=pretrained), create_model
+        self.model = model
         self._out_features, self._out_feature_strides = list(_STRIDES), _STRIDES
 
     def load_pretrained(self, weights: dict[str, Tensor]) -> None:
-        """Load a file of timm's for this model, which timm converts as it does a download."""
-        source = {"state_dict": weights, "custom_load": False}
-        create_model = partial(self._create_model, pretrained=True, pretrained_cfg_overlay=source)
-        create_model(
-            features_only=False, num_classes=0
-        )  # some feature extractors ignore a mismatch
-        self.model.load_state_dict(create_model().state_dict())
+        """Refuse a file, since timm converts and loads its weights while it creates the model."""
+        raise UserError("MODEL.WEIGHTS is not a detector. For timm's own weights, set it to ''.")
 
     def get_lr_factors(self, factor: float, decay: float) -> dict[Tensor, float]:
         """Return `factor` for the last layer, multiplied by `decay` for each earlier one."""
@@ -63,11 +54,18 @@ class TimmBottomUp(Backbone):
             parameter.requires_grad_(name in trained_names)
 
     def _probe(self, compute: Any, strides: list[int]) -> tuple[list[int], list[list[str]]]:
-        """Return each map's channel count, and the parameters that no earlier map depends on."""
+        """Run `compute` on a blank image, and verify that its feature maps have `strides`.
+
+        Returns:
+            Each map's channel count, and the names of its parameters that no earlier map uses.
+        """
         self.eval()
         with torch.inference_mode(False), torch.enable_grad():
-            maps = probe_feature_maps(compute, strides)
+            maps = compute(torch.zeros(1, 3, *PROBE_SIZE))
         self.train()
+        expected = [tuple(side // stride for side in PROBE_SIZE) for stride in strides]
+        if (sizes := [tuple(level.shape[2:]) for level in maps]) != expected:
+            raise ValueError(f"its feature maps have the sizes {sizes}, not {expected}.")
         names, visited = {x: name for name, x in self.model.named_parameters()}, set[Any]()
         groups = [[names[x] for x in _find_leaves(level, visited)] for level in maps]
         return [level.shape[1] for level in maps], groups
@@ -87,14 +85,14 @@ def _find_leaves(output: Tensor, visited: set[Any]) -> Iterator[Tensor]:
 class TimmStages(TimmBottomUp):
     """A hierarchical model. Its layers are the four stages, with the stem in the first."""
 
-    def __init__(self, create_model: Callable[..., Any], pretrained: bool) -> None:
-        super().__init__(create_model, pretrained)
-        strides = self.model.feature_info.reduction()
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        strides = model.feature_info.reduction()
         indices = {stride: index for index, stride in enumerate(strides)}
         if not indices.keys() >= set(_STRIDES.values()):
             raise ValueError(f"its strides are {strides}.")
         self._indices = [indices[stride] for stride in _STRIDES.values()]
-        self._is_channels_last = str(getattr(self.model, "output_fmt", "")).endswith("NHWC")
+        self._is_channels_last = str(getattr(model, "output_fmt", "")).endswith("NHWC")
         # `group_matcher` does not apply to a `features_only` model, which renames the stages.
         channels, self._layer_names = self._probe(
             lambda x: list(self(x).values()), list(_STRIDES.values())
@@ -116,11 +114,10 @@ class TimmTransformer(TimmBottomUp):
     Its layers are the embedding and then the blocks.
     """
 
-    def __init__(self, create_model: Callable[..., Any], pretrained: bool) -> None:
+    def __init__(self, model: Any) -> None:
         from timm.models import group_parameters
 
-        super().__init__(create_model, pretrained)
-        model = self.model
+        super().__init__(model)
         (width, *_), groups = self._probe(partial(compute_token_maps, model), [PATCH_SIZE] * 4)
         layers = list(group_parameters(model, model.group_matcher()).values())
         # Some matchers omit a prefix token, which would then count as the last layer.
@@ -152,29 +149,24 @@ def uses_timm_weights(cfg: CfgNode) -> bool:
 @BACKBONE_REGISTRY.register()
 def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> DeformableFPN:
     """Return the FPN on `MODEL.TIMM.NAME`. `MODEL.BACKBONE.FREEZE_AT` counts the stem as 1."""
+    from timm.layers import freeze_batch_norm_2d
+
     name, frozen_count = cfg.MODEL.TIMM.NAME, cfg.MODEL.BACKBONE.FREEZE_AT
     with refuse_on_error(name):
         options = choose_model_options(name)
         if cfg.MODEL.TIMM.DROP_PATH_RATE:
             options["drop_path_rate"] = cfg.MODEL.TIMM.DROP_PATH_RATE
+        model = create_timm_model(name, uses_timm_weights(cfg), **options)
+        if cfg.MODEL.RESNETS.NORM == "FrozenBN":
+            freeze_batch_norm_2d(model)
         has_stages = "features_only" in options
-        bottom_up = (TimmStages if has_stages else TimmTransformer)(
-            partial(_create_model, name, cfg.MODEL.RESNETS.NORM, **options), uses_timm_weights(cfg)
-        )
+        bottom_up = TimmStages(model) if has_stages else TimmTransformer(model)
     bottom_up.freeze(max(frozen_count - 1, 0) if has_stages else frozen_count)
     return build_deformable_fpn(cfg, bottom_up)
 
 
-def _create_model(name: str, norm: str, **options: Any) -> Any:
-    from timm.layers import freeze_batch_norm_2d
-
-    model = create_timm_model(name, **options)
-    return freeze_batch_norm_2d(model) if norm == "FrozenBN" else model
-
-
 def _get_preprocessing(cfg: CfgNode) -> dict[str, Any]:
-    has_weights = cfg.MODEL.TIMM.PRETRAINED or cfg.MODEL.WEIGHTS
-    return get_pretrained_preprocessing(cfg.MODEL.TIMM.NAME) if has_weights else {}
+    return get_pretrained_preprocessing(cfg.MODEL.TIMM.NAME) if uses_timm_weights(cfg) else {}
 
 
 build_timm_fpn_backbone.get_preprocessing = _get_preprocessing

@@ -45,7 +45,7 @@ def create_timm_model(name: str, pretrained: bool = False, **options: Any) -> An
     repository = _get_pretrained_settings(name).hf_hub_id
     path = pretrained and repository and try_to_load_from_cache(repository, "model.safetensors")
     if isinstance(path, str):
-        options.setdefault("pretrained_cfg_overlay", {"file": path, "custom_load": False})
+        options["pretrained_cfg_overlay"] = {"file": path, "custom_load": False}
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except OSError as error:
@@ -89,15 +89,6 @@ def refuse_on_error(name: str) -> Iterator[None]:
             "are multiples of 32, and give feature maps at strides 4, 8, 16 and 32, or only at "
             f"{PATCH_SIZE}. With {PROBE_SIZE[0]}x{PROBE_SIZE[1]} pixels: {reason or repr(error)}"
         ) from error
-
-
-def probe_feature_maps(compute: Any, strides: list[int]) -> list[Tensor]:
-    """Return `compute`'s maps for a blank image. Raises ValueError unless they have `strides`."""
-    maps = compute(torch.zeros(1, 3, *PROBE_SIZE))
-    expected = [tuple(side // stride for side in PROBE_SIZE) for stride in strides]
-    if (sizes := [tuple(level.shape[2:]) for level in maps]) != expected:
-        raise ValueError(f"its feature maps have the sizes {sizes}, not {expected}.")
-    return maps
 
 
 def compute_token_maps(model: Any, x: Tensor) -> list[Tensor]:

@@ -4,7 +4,6 @@ The ViT supplies semantic features at strides 16 and 32, and the ResNet the fine
 registry, the config files and the stored keys, the ViT is called the trunk.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +23,6 @@ from .timm_models import (
     compute_token_maps,
     create_timm_model,
     get_pretrained_preprocessing,
-    probe_feature_maps,
     refuse_on_error,
 )
 
@@ -155,7 +153,6 @@ def build_resnet_trunk_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Def
                 f"MODEL.TIMM.NAME is {name!r}, and the frozen model must be a plain ViT."
             )
         model = create_timm_model(name, cfg.MODEL.TIMM.PRETRAINED, **options)
-        trunk = FrozenViT(model, repeats_images(cfg), _compute_input_transform(cfg))
-        probe_feature_maps(partial(compute_token_maps, model), [PATCH_SIZE] * 4)
+    trunk = FrozenViT(model, repeats_images(cfg), _compute_input_transform(cfg))
     bottom_up = ResNetWithViT(build_resnet_backbone(cfg, input_shape), trunk)
     return build_deformable_fpn(cfg, bottom_up, passed_features=[TRUNK_FEATURE])

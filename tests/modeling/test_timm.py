@@ -23,8 +23,7 @@ from models import (
 
 from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.backends import load_backend
-from accurate_rcnn.checkpoint import build_weights_layers, load_weights, read_checkpoint
-from accurate_rcnn.config import resolve_config
+from accurate_rcnn.checkpoint import load_weights, read_checkpoint
 from accurate_rcnn.engine.optimizer import build_optimizer
 from accurate_rcnn.modeling.build import build_model
 
@@ -110,20 +109,11 @@ def test_a_model_with_a_fixed_size_or_other_strides_is_refused_by_name(name):
         build_model(build_timm_config(name))
 
 
-@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "test_efficientnet.r160_in1k"])
-def test_a_file_of_timms_loads_with_its_preprocessing(tmp_path, name):
-    source, path = timm.create_model(name), tmp_path / "a.pth"
-    torch.save(source.state_dict(), path)
-    cfg = build_timm_config(name, "MODEL.WEIGHTS", path, "MODEL.RESNETS.NORM", "FrozenBN")
-    load_weights(model := build_model(cfg), checkpoint := read_checkpoint(path), warm_start=True)
-    blocks = model.backbone.bottom_up.model.blocks
-    assert torch.equal(next(blocks[2].parameters()), next(source.blocks[2].parameters()))
-    assert torch.equal(*(max(x.parameters(), key=torch.numel) for x in (blocks, source.blocks)))
-    cfg = resolve_config(cfg, build_weights_layers(checkpoint, warm_start=True))
-    assert cfg.MODEL.PIXEL_MEAN == pytest.approx([255 * x for x in source.pretrained_cfg["mean"]])
-    checkpoint.weights.pop(next(name for name in checkpoint.weights if "blocks.2" in name))
-    with pytest.raises(UserError, match="do not fit"):
-        load_weights(model, checkpoint, warm_start=True)
+def test_an_imagenet_file_is_refused(tmp_path):
+    torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "a.pth")
+    model = build_model(build_timm_config("test_vit"))
+    with pytest.raises(UserError, match="For timm's own weights"):
+        load_weights(model, read_checkpoint(tmp_path / "a.pth"), warm_start=True)
 
 
 def test_rates_decay_by_layer_and_clipping_is_global():
