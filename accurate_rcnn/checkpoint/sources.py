@@ -1,4 +1,4 @@
-"""From `MODEL.WEIGHTS` to a local file."""
+"""Resolution of `MODEL.WEIGHTS` to a local file."""
 
 import os
 import re

@@ -33,8 +33,8 @@ def add_keys(cfg: CfgNode) -> None:
     # For the backbones build_timm_fpn_backbone and build_resnet_trunk_fpn_backbone.
     model.TIMM = CfgNode()
     model.TIMM.NAME = ""
-    # Take the weights and the preprocessing from timm, if MODEL.WEIGHTS is empty. A trunk takes its
-    # weights unless MODEL.WEIGHTS has them.
+    # Take the weights and the preprocessing from timm, if MODEL.WEIGHTS is empty. A frozen ViT
+    # takes timm's weights unless MODEL.WEIGHTS has them.
     model.TIMM.PRETRAINED = True
     model.TIMM.DROP_PATH_RATE = 0.0
 
@@ -52,7 +52,7 @@ def add_keys(cfg: CfgNode) -> None:
     model.ROI_HEADS.JITTERED_GT_COUNT = 0
     # Run the box head again on its own boxes, this many times in all, and average the scores.
     model.ROI_HEADS.PASS_COUNT_TEST = 1
-    # Average each detection with the boxes of its class above this IoU with it. 0 does not.
+    # Average each detection with the boxes of its class above this IoU with it. 0 is off.
     model.ROI_HEADS.VOTE_THRESH_TEST = 0.0
 
     # The weight of the aspect term when a BBOX_REG_LOSS_TYPE is "aiou".
@@ -69,7 +69,7 @@ def add_keys(cfg: CfgNode) -> None:
     # The values for black and white in images with more than 8 bits. Training takes them from the
     # data. Without them, each image is scaled by the depth that its own maximum suggests.
     cfg.INPUT.PIXEL_RANGE = ()
-    # Train on crops, and predict on tiles, of this side in the image's own pixels. 0 does not.
+    # Train on crops, and predict on tiles, of this side in the image's own pixels. 0 is off.
     cfg.INPUT.TILE_SIZE = 0
     # The range of a random scale, after which the image is cropped to the size that it had.
     cfg.INPUT.SCALE_JITTER = ()
@@ -82,13 +82,13 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.VERTICAL_FLIP = 0.0
     cfg.INPUT.MOSAIC = 0.0
     cfg.INPUT.COPY_PASTE = 0.0
-    # Repeat this many random augmentations of each image or tile, so that a frozen trunk's features
+    # Repeat this many random augmentations of each image or tile, so that a frozen ViT's features
     # can be cached. 0 draws a new one each time.
     cfg.INPUT.VARIANT_COUNT = 0
 
     # "SGD" or "AdamW".
     solver.OPTIMIZER = "SGD"
-    # Run each batch in this many parts. The batch stays IMS_PER_BATCH; only the memory falls.
+    # Split each batch of IMS_PER_BATCH images into this many microbatches, to save memory.
     solver.ACCUMULATE_STEPS = 1
     # The rate of the bottom-up network, as a multiple of BASE_LR.
     solver.BACKBONE_LR_FACTOR = 1.0
@@ -96,9 +96,9 @@ def add_keys(cfg: CfgNode) -> None:
     solver.LAYER_LR_DECAY = 1.0
     # The rate of the deformable kernels and of the layers that predict offsets.
     solver.OFFSET_LR_FACTOR = 0.1
-    # Validate and save an exponential moving average of the weights, with this decay. 0 does not.
+    # Validate and save an exponential moving average of the weights, with this decay. 0 is off.
     solver.EMA_DECAY = 0.0
-    # Fit the schedule to this many minutes, in place of MAX_ITER. 0 does not.
+    # Fit the schedule to this many minutes, in place of MAX_ITER. 0 is off.
     solver.MAX_MINUTES = 0.0
     # Stop after this many validations without a better AP. 0 never stops early.
     solver.EARLY_STOP_PATIENCE = 0

@@ -1,4 +1,4 @@
-"""From files and overrides to a config, with errors that name the key."""
+"""Loading a config from files and overrides, with errors that name the key."""
 
 import difflib
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Completes a config with what the weights, the data and the machine say, and freezes it."""
+"""Completes a config with values from the weights, the data and the machine, and freezes it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Where each value of a config came from. The record travels with clones and pickles of it."""
+"""The source of each value of a config. Clones and pickles of the config keep these records."""
 
 from collections.abc import Mapping
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""Mistakes in a config that Detectron2 would meet with an assertion, or not at all."""
+"""Checks of config values for which Detectron2 has only an assertion, or no check."""
 
 import math
 
@@ -37,6 +37,7 @@ _RANGES = {
     "INPUT.MOSAIC": (0, 1),
     "INPUT.ROTATION": (0, 180),
     "INPUT.VERTICAL_FLIP": (0, 1),
+    "MODEL.ROI_HEADS.VOTE_THRESH_TEST": (0, 1),
 }
 MIN_TILE_SIZE = 32
 
@@ -70,8 +71,6 @@ def validate_config(cfg: CfgNode) -> None:
         raise UserError(f"SOLVER.MAX_MINUTES is {minutes}; give a number above 0, or 0 for none.")
     if not cfg.SOLVER.BASE_LR > 0:
         raise UserError(f"SOLVER.BASE_LR is {cfg.SOLVER.BASE_LR}; it must be above 0.")
-    if not 0 <= cfg.MODEL.ROI_HEADS.VOTE_THRESH_TEST <= 1:
-        raise UserError("MODEL.ROI_HEADS.VOTE_THRESH_TEST is an IoU from 0 to 1.")
     match cfg.INPUT.PIXEL_RANGE:
         case ():
             pass
@@ -82,7 +81,7 @@ def validate_config(cfg: CfgNode) -> None:
     resnet = cfg.MODEL.RESNETS
     if resnet.DEPTH < 50 and resnet.RES2_OUT_CHANNELS != 64:
         raise UserError(f"ResNet-{resnet.DEPTH} needs MODEL.RESNETS.RES2_OUT_CHANNELS 64.")
-    # By name alone: touching a GPU here would give every rank a context on the first one.
+    # Only the name is checked: using a GPU here would create a CUDA context on it in every rank.
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
     if cfg.MODEL.DEVICE not in devices:

@@ -8,7 +8,7 @@ from fvcore.nn.precise_bn import get_bn_modules
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-# After n steps the decay is at most n / (n + this), so that early weights are soon forgotten.
+# After n steps the decay is at most n / (n + this), so that early weights decay quickly.
 _WARMUP_STEP_COUNT = 9
 
 

@@ -1,4 +1,4 @@
-"""When training ends: find a model's int8 ranges, and measure what int8 costs it."""
+"""int8 calibration after training: the activation ranges, and the AP that int8 loses."""
 
 import copy
 from dataclasses import replace
@@ -16,14 +16,14 @@ from ..evaluation.agreement import compare_ap, sample_records
 from ..inference.detector import MAX_INT8_LOSS, Detector
 from ..inference.predictor import Predictor
 from ..log import logger
-from ..modeling.deploy import deploy_model, has_int8_trunk, measure_ranges
+from ..modeling.deploy import can_quantize_resnet, deploy_model, measure_ranges
 from .run_directory import RunDirectory
 
 RANGE_IMAGE_COUNT = 32
 _MIN_COMPARED_IMAGES, _MAX_COMPARED_IMAGES = 100, 500
 COMPARISON_SECONDS = 30
-# A short run uses one image for each ten that it trained on, and this many at least.
-_MIN_IMAGE_BUDGET = 8
+# Calibration uses at most a tenth as many images as training processed, but at least this many.
+_MIN_IMAGE_COUNT = 8
 
 
 def calibrate_run(cfg: CfgNode, directory: RunDirectory) -> None:
@@ -35,7 +35,7 @@ def calibrate_run(cfg: CfgNode, directory: RunDirectory) -> None:
         load_split(name).with_classes(classes)
         for name in (cfg.DATASETS.TRAIN[0], *cfg.DATASETS.TEST[:1])
     )
-    # Validation images first. Training images make up for too few of them.
+    # Validation images come first, and training images follow if there are too few.
     records = [
         record
         for split in (*tests, train)
@@ -43,11 +43,12 @@ def calibrate_run(cfg: CfgNode, directory: RunDirectory) -> None:
         if get_training_annotations(record)
     ]
     image_count = max(sum(len(split.records) for split in tests), _MIN_COMPARED_IMAGES)
-    budget = max(cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH // 10, _MIN_IMAGE_BUDGET)
+    max_image_count = max(cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH // 10, _MIN_IMAGE_COUNT)
     labelled = replace(
-        [*tests, train][0], records=records[: min(image_count, _MAX_COMPARED_IMAGES, budget)]
+        [*tests, train][0],
+        records=records[: min(image_count, _MAX_COMPARED_IMAGES, max_image_count)],
     )
-    range_records = sample_records(train.records, min(RANGE_IMAGE_COUNT, budget))
+    range_records = sample_records(train.records, min(RANGE_IMAGE_COUNT, max_image_count))
     is_best_final = directory.best.exists() and _have_equal_weights(directory.best, directory.final)
     paths = [directory.final, *[directory.best] * (directory.best.exists() and not is_best_final)]
     for path in paths:
@@ -78,7 +79,7 @@ def calibrate(
     """
     detector, pixel_range = _build_exact_detector(cfg, read_checkpoint(path)), cfg.INPUT.PIXEL_RANGE
     fields: dict[str, Any] = {}
-    if has_int8_trunk(detector.model):
+    if can_quantize_resnet(detector.model):
         mapper = Mapper(cfg, is_train=False)
         images = (mapper.prepare(read_record_image(x, pixel_range))[0] for x in records)
         fields["int8_ranges"] = measure_ranges(detector.model, images)
@@ -86,7 +87,7 @@ def calibrate(
         model = copy.deepcopy(detector.model)
         if model.device.type == "cpu":
             model.precision = "int8"  # the other layers then run as they will in prediction
-        deploy_model(model, True, fields.get("int8_ranges"), is_for_check=True)
+        deploy_model(model, True, fields.get("int8_ranges"), is_for_calibration=True)
         exact, quantized = detector.predictor.submit, Predictor(model, detector.cfg).submit
         fields["int8_loss"] = compare_ap(
             lambda image: exact([image])()[0],
@@ -102,7 +103,7 @@ def calibrate(
 def _build_exact_detector(cfg: CfgNode, checkpoint: Checkpoint) -> Detector:
     cfg = cfg.clone()
     cfg.defrost()
-    # A few dozen images do not repay compiling Triton's kernels for fp32.
+    # Compiling Triton's fp32 kernels would take longer than it saves on a few dozen images.
     cfg.MODEL.BACKEND = "cpu" if cfg.MODEL.DEVICE == "cpu" else "torch"
     cfg.MODEL.PRECISION = "fp32"
     return Detector(cfg, checkpoint)

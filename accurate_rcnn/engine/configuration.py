@@ -1,4 +1,4 @@
-"""The stack of layers for a training job and for an evaluation."""
+"""The config layers for a training job and for an evaluation."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -4,9 +4,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..data.crops import split_into_tiles
-from ..data.records import (
-    Record,
-)
+from ..data.records import Record
 from ..modeling.dense import is_one_stage
 from ..modeling.precision import resolve_dtype
 from ..modeling.timm_backbone import uses_timm_weights
@@ -25,6 +23,7 @@ _AUGMENTATION_NAMES = {
 
 
 def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
+    """Return one line for each group of settings in `cfg`, for the training `records`."""
     model, solver, sizes = cfg.MODEL, cfg.SOLVER, cfg.INPUT
     switches = {
         "EIoU": model.EIOU.MATCH_ON or model.EIOU.NMS_ON,
@@ -53,7 +52,7 @@ def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
     budget = f"{solver.MAX_MINUTES:g} minutes, and at most " if solver.MAX_MINUTES else ""
     period = f"every {cfg.TEST.EVAL_PERIOD or solver.MAX_ITER} steps"
     average = f", weights averaged with decay {solver.EMA_DECAY}" if solver.EMA_DECAY else ""
-    resnet, has_trunk = (
+    resnet, has_frozen_vit = (
         f"ResNet-{model.RESNETS.DEPTH}",
         model.BACKBONE.NAME == FROZEN_VIT_BACKBONE_NAME,
     )
@@ -61,7 +60,7 @@ def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
         "model": ", ".join(
             [
                 f"{resnet} beside a frozen {model.TIMM.NAME}"
-                if has_trunk
+                if has_frozen_vit
                 else model.TIMM.NAME or resnet,
                 *(name for name, on in switches.items() if on),
             ]

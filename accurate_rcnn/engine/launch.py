@@ -104,7 +104,7 @@ def launch(main: Callable[[], Any], cluster: Cluster, device: str) -> None:
     _run_in_processes(jobs, cluster.imports_main)
 
 
-def _run_in_processes(jobs: list[Callable[[], None]], imports_main: bool) -> None:
+def _run_in_processes(jobs: Sequence[Callable[[], None]], imports_main: bool) -> None:
     """Run each of `jobs` in a new process, forward stop signals to them, and raise their error."""
     if multiprocessing.current_process().name == _RANK_PROCESS_NAME:
         raise UserError('Each rank imports the script, so it needs `if __name__ == "__main__":`.')

@@ -1,4 +1,4 @@
-"""One optimizer step, on any device, over any number of parts and ranks. It reads no value back."""
+"""One optimizer step over any number of microbatches and ranks, without a host sync."""
 
 import time
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class Step(SimpleTrainer):
         super().__init__(model, (), optimizer)  # 0.6 would start the loader at step 0
         self.device, self.data_loader = torch.device(cfg.MODEL.DEVICE), data_loader
         self._examples: Iterator[Any] | None = None
-        self.part_count, self.seed = cfg.SOLVER.ACCUMULATE_STEPS, cfg.SEED
+        self.microbatch_count, self.seed = cfg.SOLVER.ACCUMULATE_STEPS, cfg.SEED
         dtype = resolve_dtype(cfg.MODEL.PRECISION, self.device)
         self.grad_scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         # A `PaddedDetector` has its own autocast.
@@ -52,7 +52,7 @@ class Step(SimpleTrainer):
         self._amp_dtype = dtype if uses_amp and dtype != torch.float32 else None
         self.log = StepLog()
         self.graphed_losses: GraphedLosses | None = None
-        self._part_weight = torch.full((), 1 / self.part_count, device=self.device)
+        self._microbatch_weight = torch.full((), 1 / self.microbatch_count, device=self.device)
         self._batches: Iterator[TrainingBatch] | None = None
 
     @property
@@ -70,7 +70,7 @@ class Step(SimpleTrainer):
         iteration, start = self.iter, time.perf_counter()
         if self._batches is None:
             self._batches = self._start_loader(iteration)
-        batches = [next(self._batches) for _ in range(self.part_count)]
+        batches = [next(self._batches) for _ in range(self.microbatch_count)]
         data_time = time.perf_counter() - start
 
         self._seed_generators(iteration)
@@ -80,7 +80,7 @@ class Step(SimpleTrainer):
                 self.model, DistributedDataParallel
             )
             with self.model.no_sync() if skips_sync else nullcontext():
-                self._run_part(batch, iteration)
+                self._run_microbatch(batch, iteration)
         self.grad_scaler.unscale_(self.optimizer)  # before the optimizer clips
         self.grad_scaler.step(self.optimizer)
         self.grad_scaler.update()
@@ -99,7 +99,9 @@ class Step(SimpleTrainer):
     def _load_batches(self, iteration: int, collate: Collate | None) -> Iterator[TrainingBatch]:
         if isinstance(self.data_loader, TrainingBatches):
             pin_memory = collate is not None and self.device.type == "cuda"
-            return self.data_loader.load_collated(iteration * self.part_count, collate, pin_memory)
+            return self.data_loader.load_collated(
+                iteration * self.microbatch_count, collate, pin_memory
+            )
         return map(partial(collate_training_batch, collate), self.data_loader)
 
     def _seed_generators(self, iteration: int) -> None:
@@ -111,8 +113,8 @@ class Step(SimpleTrainer):
         if self.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
 
-    def _run_part(self, batch: TrainingBatch, iteration: int) -> None:
-        loss_scale = self.grad_scaler.scale(self._part_weight)
+    def _run_microbatch(self, batch: TrainingBatch, iteration: int) -> None:
+        loss_scale = self.grad_scaler.scale(self._microbatch_weight)
         try:
             if self.graphed_losses and isinstance(batch.inputs, PaddedBatch):
                 method = partial(self.graphed_losses, loss_scale=loss_scale)

@@ -1,4 +1,4 @@
-"""What keeps a batch's margin from changing any result. See `structures` for the terms.
+"""Masking that keeps a batch's margin from changing any result. `structures` defines the terms.
 
 A convolution at the canvas's edge must read zeros beyond it, anchors there must not exist, and
 RoIAlign must apply its edge rule at the canvas.

@@ -6,6 +6,7 @@ In int8 the ResNet's activations stay quantized between layers, which needs the 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -28,16 +29,17 @@ from .rcnn import AccurateRCNN
 
 # By layer: the maximum magnitude and the mean of each output channel.
 Ranges = dict[str, Tensor]
-# From a weight, a bias, a `ConvShape` and whether a ReLU follows, to a convolution.
+# Builds a packed convolution from (weight, bias, `ConvShape`, whether a ReLU follows).
 KernelFactory = Callable[..., Any]
 
-# 0 would give all channels one scale, and 1 would leave a small channel no headroom.
+# Channels are divided by their relative range to this power before quantization. With 0, a channel
+# with a small range gets few levels; with 1, it is clipped by any value above its measured maximum.
 _EQUALISATION_POWER = 0.5
-_MIN_LINEAR_WIDTH = 192  # a narrower layer saves less in int8 than quantizing its input costs
+_MIN_LINEAR_WIDTH = 192  # below this, quantizing the input costs more time than int8 saves
 
 
 def can_deploy(model: Any) -> bool:
-    """Return whether `deploy` accelerates `model`. Raises UserError for unsupported int8."""
+    """Return whether `deploy_model` speeds up `model`. Raises UserError for unsupported int8."""
     if not isinstance(model, AccurateRCNN):
         return False
     on_cpu = model.backend.name == "cpu"
@@ -53,26 +55,27 @@ def can_deploy(model: Any) -> bool:
 
 
 def deploy_model(
-    model: Any, int8: bool, ranges: Ranges | None = None, is_for_check: bool = False
+    model: Any, int8: bool, ranges: Ranges | None = None, is_for_calibration: bool = False
 ) -> None:
     """Replace the layers of `model` in place. It can no longer be trained or saved.
 
     Args:
-        model: an `AccurateRCNN` for which `can_deploy` is true, unless `is_for_check`.
+        model: an `AccurateRCNN` for which `can_deploy` is true, unless `is_for_calibration`.
         int8: run the large layers in int8. The other replaced layers run in bf16 or fp32.
         ranges: the result of `measure_ranges`, with which the ResNet also runs in int8.
-        is_for_check: quantize every layer that any CPU would, and simulate missing kernels.
+        is_for_calibration: quantize every layer that any CPU would, to measure the worst loss of
+            AP. A device without int8 kernels simulates them.
     """
     model.eval().requires_grad_(False)
     dtype = resolve_dtype(model.precision, model.device)
     is_native = model.device.type == "cpu" and cpu_has_int8()
     build_float = partial(FloatConv, dtype=dtype)
     build_int8 = partial(Int8Conv if is_native else SimulatedInt8Conv, dtype=dtype)
-    build_large: KernelFactory = build_int8 if int8 else build_float
+    build_large_kernel: KernelFactory = build_int8 if int8 else build_float
     # Without VNNI, Winograd's algorithm in fp32 is faster than int8.
-    quantizes_3x3 = int8 and (is_for_check or cpu_has_vnni())
-    if int8 and ranges and has_int8_trunk(model):
-        _quantize_trunk(model.backbone, ranges, build_int8)
+    quantizes_3x3 = int8 and (is_for_calibration or cpu_has_vnni())
+    if int8 and ranges and can_quantize_resnet(model):
+        _quantize_resnet(model.backbone, ranges, build_int8)
     bottom_up = find_bottom_up(model)
     bottom_up_modules = set() if bottom_up is None else set(bottom_up.modules())
     for name, module in list(model.named_modules()):
@@ -82,7 +85,9 @@ def deploy_model(
                 build = build_int8 if is_int8 else build_float
                 module.kernel = build(*module.fold_norm(), module.shape, module.relu)
         elif isinstance(module, UpsampleDeformConv):
-            module.kernel = build_large(build_tap_weight(module.weight), None, POINTWISE, False)
+            module.kernel = build_large_kernel(
+                build_tap_weight(module.weight), None, POINTWISE, False
+            )
         elif int8 and module in bottom_up_modules and _is_wide_linear(module):
             model.set_submodule(name, _Int8Linear(module, build_int8))
         elif (
@@ -91,7 +96,7 @@ def deploy_model(
             and not module.conv_norm_relus
         ):
             bins = model.roi_heads.box_pooler.output_size
-            module.fc1 = _PackedFlatLinear(module.fc1, bins, build_large)
+            module.fc1 = _PackedFlatLinear(module.fc1, bins, build_large_kernel)
             module.flatten, module.fc_relu1, module.fcs = nn.Identity(), nn.Identity(), []
 
 
@@ -109,7 +114,7 @@ def _is_foldable(conv: FusedConv) -> bool:
 
 
 class _PackedFlatLinear(nn.Module):
-    """Flatten, a linear layer and ReLU, on RoIs that stay channels-last."""
+    """The box head's flatten, `fc1` and ReLU, with the weight permuted for channels-last RoIs."""
 
     def __init__(self, linear: nn.Linear, bins: tuple[int, int], build: KernelFactory) -> None:
         super().__init__()
@@ -133,7 +138,7 @@ def _is_wide_linear(module: nn.Module) -> bool:
 
 
 class _Int8Linear(nn.Module):
-    """Scales each token on its own, because a transformer has a few very large ones."""
+    """A linear layer with one int8 scale for each token, since a few tokens are large outliers."""
 
     def __init__(self, linear: nn.Linear, build: KernelFactory) -> None:
         super().__init__()
@@ -147,7 +152,7 @@ class _Int8Linear(nn.Module):
         return (output if self.bias is None else output.add_(self.bias)).unflatten(0, x.shape[:-1])
 
 
-def has_int8_trunk(model: Any) -> bool:
+def can_quantize_resnet(model: Any) -> bool:
     """Return whether every layer of `model`'s ResNet can be quantized."""
     backbone = model.backbone
     if not isinstance(backbone, DeformableFPN) or not isinstance(backbone.bottom_up, ResNet):
@@ -172,24 +177,16 @@ def measure_ranges(model: Any, images: Iterable[Tensor]) -> Ranges:
     """
     resnet, observations = model.backbone.bottom_up, defaultdict(list)
 
-    def make_hook(name: str) -> Callable[..., None]:
-        def record_range(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
-            observations[name].append(
-                torch.stack([output.abs().amax((0, 2, 3)).float(), output.float().mean((0, 2, 3))])
-            )
+    def record_range(name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        maxima, means = output.abs().amax((0, 2, 3)).float(), output.float().mean((0, 2, 3))
+        observations[name].append(torch.stack([maxima, means]))
 
-        return record_range
-
-    hooks = [
-        module.register_forward_hook(make_hook(name))
-        for name, module in resnet.named_modules()
-        if name == "stem" or (isinstance(module, FusedConv) and not name.startswith("stem"))
-    ]
-    for image in images:
-        with model.autocast():
+    with ExitStack() as hooks, model.autocast():
+        for name, module in resnet.named_modules():
+            if name == "stem" or (isinstance(module, FusedConv) and not name.startswith("stem")):
+                hooks.enter_context(module.register_forward_hook(partial(record_range, name)))
+        for image in images:
             resnet(model.preprocess_image([{"image": image}]).tensor)
-    for hook in hooks:
-        hook.remove()
     stacked = {name: torch.stack(rows, 1).cpu() for name, rows in observations.items()}
     return {
         name: torch.stack([maxima.amax(0), means.mean(0)])
@@ -197,7 +194,7 @@ def measure_ranges(model: Any, images: Iterable[Tensor]) -> Ranges:
     }
 
 
-def _quantize_trunk(fpn: DeformableFPN, ranges: Ranges, build: KernelFactory) -> None:
+def _quantize_resnet(fpn: DeformableFPN, ranges: Ranges, build: KernelFactory) -> None:
     """Convert the ResNet and the lateral convolutions of `fpn` to int8.
 
     Each channel is divided by a factor before rounding, so that one with a small range keeps more
@@ -207,7 +204,7 @@ def _quantize_trunk(fpn: DeformableFPN, ranges: Ranges, build: KernelFactory) ->
     ranges = {name: values.to(device) for name, values in ranges.items()}
     names = {module: name for name, module in resnet.named_modules()}
 
-    def compute_factors(layers: list[nn.Module]) -> Tensor:
+    def compute_channel_factors(layers: list[nn.Module]) -> Tensor:
         maxima = torch.stack([ranges[names[layer]][0] for layer in layers]).amax(0)
         return (maxima / maxima.max().clamp(min=1e-20)).clamp(min=0.05) ** _EQUALISATION_POWER
 
@@ -217,6 +214,7 @@ def _quantize_trunk(fpn: DeformableFPN, ranges: Ranges, build: KernelFactory) ->
     def quantize_conv(
         conv: FusedConv, source: tuple[nn.Module, Tensor], factor: Tensor | None
     ) -> None:
+        """`source` is the input's layer and factors. Without `factor` the output is float."""
         (weight, bias), (input_layer, input_factor) = conv.fold_norm(), source
         weight, scale = weight * input_factor.view(1, -1, 1, 1), None
         if factor is not None:
@@ -230,35 +228,32 @@ def _quantize_trunk(fpn: DeformableFPN, ranges: Ranges, build: KernelFactory) ->
             weight, bias, conv.shape, conv.relu, output_scale=scale, input_mean=mean
         )
 
-    # A sum needs one set of factors on both sides, so a stage's blocks share theirs.
-    def compute_stage_factors(stage: Any, start: nn.Module) -> Tensor:
-        first = stage[0].shortcut or start
-        return compute_factors([first, *(block.get_main_path()[-1] for block in stage)])
+    stem = resnet.stem
 
-    stem, first_stage = resnet.stem, resnet.stages[0]
-    factor = (
-        compute_factors([stem])
-        if first_stage[0].shortcut
-        else compute_stage_factors(first_stage, stem)
-    )
-    resnet.stem = _QuantizingStem(
-        stem, factor * compute_scale(stem, factor, 255), compute_scale(stem, factor, 255)
-    )
-    trunk, laterals = (stem, factor), dict(zip(reversed(fpn.in_features), fpn.lateral_convs))
+    # Both operands of a residual sum need the same factors, so a stage's blocks share theirs.
+    def compute_stage_factors(stage: Any) -> Tensor:
+        outputs = [stage[0].shortcut or stem, *(block.get_main_path()[-1] for block in stage)]
+        return compute_channel_factors(outputs)
+
+    first = resnet.stages[0]
+    factor = compute_channel_factors([stem]) if first[0].shortcut else compute_stage_factors(first)
+    scale = compute_scale(stem, factor, 255)
+    resnet.stem = _QuantizingStem(stem, factor * scale, scale)
+    block_input, laterals = (stem, factor), dict(zip(reversed(fpn.in_features), fpn.lateral_convs))
     for stage in resnet.stages:
-        factor = compute_stage_factors(stage, stem)
+        factor = compute_stage_factors(stage)
         for block in stage:
             if block.shortcut:
-                quantize_conv(block.shortcut, trunk, factor)
+                quantize_conv(block.shortcut, block_input, factor)
             *inner, last = block.get_main_path()
-            source = trunk
+            source = block_input
             for conv in inner:
-                quantize_conv(conv, source, compute_factors([conv]))
-                source = conv, compute_factors([conv])
+                quantize_conv(conv, source, inner_factor := compute_channel_factors([conv]))
+                source = conv, inner_factor
             quantize_conv(last, source, factor)
-            trunk = last, factor
+            block_input = last, factor
         if names[stage] in laterals:
-            quantize_conv(laterals[names[stage]], trunk, None)
+            quantize_conv(laterals[names[stage]], block_input, None)
 
 
 class _QuantizingStem(nn.Module):

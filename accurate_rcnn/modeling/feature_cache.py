@@ -1,4 +1,4 @@
-"""A frozen network's outputs, kept between epochs."""
+"""A cache of a frozen network's outputs, which later epochs reuse."""
 
 import hashlib
 import shutil

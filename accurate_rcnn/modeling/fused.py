@@ -1,6 +1,6 @@
 """Equivalents of stock convolutions and ResNet blocks that make fewer passes over memory.
 
-Each takes over the parameters of the stock module that it is built from, under the same names.
+Each reuses the parameters of the stock module that it is built from, under the same names.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class FusedConv(Conv2d):
         relu: add a ReLU even if `conv` has none.
     """
 
-    # Set by `deploy`. The weights then have no effect.
+    # Set by `deploy_model`. The weights then have no effect.
     kernel: Callable[..., Any] | None = None
 
     def __init__(self, conv: Conv2d, relu: bool = False) -> None:
