@@ -1,13 +1,13 @@
-"""The stack of layers for a training job and for an evaluation."""
+"""The config layers for a training job and for an evaluation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
 from ..checkpoint import Checkpoint, build_class_layer, build_weights_layers, get_class_names
 from ..config import (
-    OVERRIDE,
     SCRIPT,
     Layer,
     Origin,
@@ -22,27 +22,21 @@ from ..config import (
 )
 from ..data.catalog import list_class_name_candidates, load_split
 from ..errors import UserError
-from ..modeling.timm_backbone import get_timm_preprocessing
-from .datasets import (
-    build_test_data_layer,
-    build_training_data_layers,
-    check_test_sets,
-)
+from ..modeling.bottom_up import get_backbone_preprocessing
+from .datasets import build_test_data_layer, build_training_data_layers, check_test_sets
 
 
-def mark_explicit_keys(cfg: CfgNode, keys: Collection[str]) -> CfgNode:
-    """Return an unfrozen copy of `cfg` in which `keys` are the user's."""
+def copy_with_sources(cfg: CfgNode) -> CfgNode:
+    """Return an unfrozen copy of `cfg`, with sources also if `merge_from_file` built it.
+
+    That method records none, so the values of our base config would count as the user's.
+    """
     cfg = cfg.clone()
     cfg.defrost()
-    values, sources = flatten_config(cfg), get_sources(cfg)
-    if set(sources.values()) <= {SCRIPT}:
-        # `merge_from_file` records no source, and the user did not choose our base's values.
+    if set(get_sources(cfg).values()) <= {SCRIPT}:
+        values = flatten_config(cfg)
         ((source, base),) = read_config_files(find_config("Base-AccurateRCNN-FPN"))
-        merge_values(
-            cfg, {key: value for key, value in base.items() if values[key] == value}, source
-        )
-    new_keys = set(keys) - get_keys_from(cfg, Origin.USER)
-    merge_values(cfg, {key: values[key] for key in new_keys & values.keys()}, OVERRIDE)
+        merge_values(cfg, {k: value for k, value in base.items() if values[k] == value}, source)
     return cfg
 
 
@@ -65,8 +59,8 @@ def resolve_training_config(
         return {key: value for key, value in flatten_config(scaled).items() if value != values[key]}
 
     machine = Source(Origin.MACHINE, f"scaled to {world_size} processes")
-    timm_layer = Layer(Source(Origin.WEIGHTS, "timm"), get_timm_preprocessing)
-    layers = [*weights_layers, timm_layer, *build_training_data_layers(cfg), *further_layers]
+    backbone_layer = Layer(Source(Origin.WEIGHTS, "the backbone"), _get_default_preprocessing)
+    layers = [*weights_layers, backbone_layer, *build_training_data_layers(cfg), *further_layers]
     cfg = resolve_config(cfg, [*layers, Layer(machine, scale_to_world_size, is_required=True)])
     if cfg.MODEL.PRECISION == "int8":
         raise UserError("MODEL.PRECISION int8 is for inference. Train with auto.")
@@ -79,6 +73,12 @@ def resolve_training_config(
         raise UserError("INPUT.COPY_PASTE needs data with masks, and MODEL.MASK_ON True.")
     check_test_sets(cfg)
     return cfg
+
+
+def _get_default_preprocessing(cfg: CfgNode) -> dict[str, Any]:
+    """Return the backbone's preprocessing, unless `MODEL.WEIGHTS` or a resumed run sets it."""
+    is_stored = cfg.MODEL.WEIGHTS or "MODEL.PIXEL_MEAN" in get_keys_from(cfg, Origin.WEIGHTS)
+    return {} if is_stored else get_backbone_preprocessing(cfg)
 
 
 def resolve_evaluation_config(cfg: CfgNode, checkpoint: Checkpoint) -> CfgNode:
