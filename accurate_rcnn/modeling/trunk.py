@@ -153,6 +153,8 @@ def build_resnet_trunk_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Def
                 f"MODEL.TIMM.NAME is {name!r}, and the frozen model must be a plain ViT."
             )
         model = create_timm_model(name, cfg.MODEL.TIMM.PRETRAINED, **options)
-    trunk = FrozenViT(model, repeats_images(cfg), _compute_input_transform(cfg))
+    with torch.device("cpu"):  # a model may be built on the meta device, which has no values
+        input_transform = _compute_input_transform(cfg)
+    trunk = FrozenViT(model, repeats_images(cfg), input_transform)
     bottom_up = ResNetWithViT(build_resnet_backbone(cfg, input_shape), trunk)
     return build_deformable_fpn(cfg, bottom_up, passed_features=[TRUNK_FEATURE])
