@@ -73,7 +73,8 @@ def _get_input_dtype(pixel_range: Sequence[float], size: Size | None) -> torch.d
         return torch.uint8
     low, high = pixel_range
     # A range has a margin, which may exceed the limits of uint16. TensorRT has no uint16.
-    is_16_bit = high - low >= 16 and low > -0.09 * (high - low) and high < 1.1 * 2**16
+    # A narrower range may be that of float images, which integers would round too coarsely.
+    is_16_bit = high - low >= 255 and low > -0.09 * (high - low) and high < 1.1 * 2**16
     return torch.uint16 if is_16_bit and not size else torch.float32
 
 

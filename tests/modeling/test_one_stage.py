@@ -40,7 +40,8 @@ NARROW = {
     "MODEL.WEIGHTS": "",
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
     "MODEL.RESNETS.WIDTH_PER_GROUP": 2,
-    "MODEL.RESNETS.RES2_OUT_CHANNELS": 8,
+    # With AVX-512, oneDNN corrupts the heap in a strided 1x1 convolution's backward pass on fewer.
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
     "MODEL.FPN.OUT_CHANNELS": 16,
     "MODEL.FRM.CHANNELS": 4,
     "MODEL.RETINANET.NUM_CONVS": 1,
