@@ -6,7 +6,7 @@ from typing import Any
 # Imported on first use: torch takes seconds to load, and `--help` and `check` do not need it.
 _MODULES = {
     "add_accurate_rcnn_config": "accurate_rcnn.engine.stock",
-    "collate_examples": "accurate_rcnn.structures",
+    "collate_examples": "accurate_rcnn.structures.padded",
     "Detector": "accurate_rcnn.inference.detector",
     "evaluate": "accurate_rcnn.api",
     "Mapper": "accurate_rcnn.data.mapper",

@@ -26,26 +26,28 @@ from .config import (
     merge_values,
 )
 from .data.catalog import load_split
-from .data.checks import build_split, describe_dataset
-from .data.class_selection import split_class_list
-from .data.merging import join_paths
-from .data.reading import read_dataset
+from .data.checks.summary import describe_dataset
+from .data.reading.class_selection import split_class_list
+from .data.reading.dataset import read_dataset
+from .data.reading.merging import join_paths
 from .data.records import Dataset, Split
 from .data.selection import iterate_held_out, read_test_data
+from .data.splits.access import build_split
 from .engine import recipe, run
 from .engine.datasets import Datasets, summarize_for_run
 from .engine.description import describe_recipe
 from .engine.interrupts import Interrupted
 from .engine.launch import Cluster
-from .engine.onnx_evaluation import evaluate_onnx
 from .engine.run_directory import RunDirectory, get_evaluation_directory
+from .engine.testing.onnx_evaluation import evaluate_onnx
 from .errors import UserError
 from .evaluation.results import group_results, read_results
 from .evaluation.scoring import Evaluation
-from .inference.detector import Detector, build_inference_config, is_onnx_file
-from .log import configure_logging, logger
-from .output_directory import REPORT_NAMES, claim_paths, lock_directory
+from .inference.configuration import build_inference_config
+from .inference.detector import Detector, is_onnx_file
 from .plugins import import_plugins
+from .utils.log import configure_logging, logger
+from .utils.output_directory import REPORT_NAMES, claim_paths, lock_directory
 
 PathLike = str | os.PathLike
 Overrides = Sequence[Any] | Mapping[str, Any]

@@ -18,11 +18,11 @@ import numpy as np
 from tabulate import tabulate
 
 from accurate_rcnn import cli
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.data.records import Record, get_training_annotations
 from accurate_rcnn.errors import UserError, exit_on_user_error
 from accurate_rcnn.evaluation.detections import compute_ious, to_xywh
-from accurate_rcnn.files import read_json, write_json
+from accurate_rcnn.utils.files import read_json, write_json
 
 ERROR_TYPES = ("missing", "wrong_class", "loose_box", "spurious")
 _IMAGE_FRACTION = 0.05

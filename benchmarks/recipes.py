@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from accurate_rcnn.files import read_json, write_json
+from accurate_rcnn.utils.files import read_json, write_json
 
 # The first of each is the baseline.
 _CONFIGS = {

@@ -5,8 +5,8 @@ from detectron2.modeling import build_model
 from detectron2.structures import BitMasks, Boxes, Instances
 from helpers import build_tiny_config, make_random_boxes
 
-from accurate_rcnn.modeling.mask_head import resample_masks
-from accurate_rcnn.structures import GT_MASK_SIDE
+from accurate_rcnn.modeling.roi_heads.mask_head import resample_masks
+from accurate_rcnn.structures.padded import GT_MASK_SIDE
 
 # Every anchor and every RoI fits into its sample.
 UNSAMPLED = {

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from ..errors import UserError
-from ..log import logger
+from ..utils.log import logger
 from .base import Backend
 from .cpu import CpuBackend, WinogradCpuBackend
 

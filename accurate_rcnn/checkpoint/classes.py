@@ -10,8 +10,8 @@ from torch import Tensor
 from ..config import Layer, Source
 from ..data.records import match_spellings
 from ..errors import UserError, format_names
-from ..log import logger
-from ..modeling.dense import is_one_stage
+from ..modeling.meta_arch.dense import is_one_stage
+from ..utils.log import logger
 from .converters.stock import count_classes
 from .files import Checkpoint
 

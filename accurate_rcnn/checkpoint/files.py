@@ -13,9 +13,9 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..config import flatten_config, get_config_overrides, get_default_config, get_sources
-from ..data.history import NO_HISTORY, History, merge_image_keys
+from ..data.splits.history import NO_HISTORY, History, merge_image_keys
 from ..errors import UserError, format_names
-from ..files import atomic_write
+from ..utils.files import atomic_write
 from .converters import WeightsFile, convert_weights
 from .pickles import read_pkl, read_pth
 from .sources import COCO_CONFIG, is_coco_model, resolve_weights_path

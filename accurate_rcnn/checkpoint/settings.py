@@ -9,8 +9,8 @@ from detectron2.config import CfgNode
 
 from ..config import Layer, Origin, Source, flatten_config, get_default_config, get_keys_from
 from ..errors import format_names
-from ..log import logger
-from ..modeling.bottom_up import get_backbone_preprocessing
+from ..runtime.bottom_up import get_backbone_preprocessing
+from ..utils.log import logger
 from .files import Checkpoint
 from .weights import QUALITY_HEAD
 

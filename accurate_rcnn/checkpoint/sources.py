@@ -9,7 +9,7 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import get_cache_dir
 
 from ..errors import UserError
-from ..log import suppress_telemetry_error
+from ..utils.log import suppress_telemetry_error
 
 BEST_NAME, FINAL_NAME, POINTER_NAME = "model_best.pth", "model_final.pth", "last_checkpoint"
 HUB_PREFIX = "hf://"

@@ -8,8 +8,8 @@ from detectron2.modeling import ResNet
 from torch import nn
 
 from ..errors import UserError, format_names
-from ..log import logger
-from ..modeling.bottom_up import find_backbone_method, find_bottom_up
+from ..runtime.bottom_up import find_backbone_method, find_bottom_up
+from ..utils.log import logger
 from .classes import transfer_classes
 from .converters.base import Weights
 from .converters.resnet import convert_resnet_names

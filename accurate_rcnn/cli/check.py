@@ -27,11 +27,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ..data.checks import describe_dataset, require_usable, summarize_dataset
-    from ..data.merging import join_paths, merge_datasets
-    from ..data.preparation import add_validation_split, clean_training_split, select_classes
-    from ..data.reading import read_dataset
+    from ..data.checks.summary import describe_dataset, summarize_dataset
+    from ..data.reading.dataset import read_dataset
+    from ..data.reading.merging import join_paths, merge_datasets
     from ..data.records import get_training_annotations
+    from ..data.splits.access import require_usable
+    from ..data.splits.preparation import add_validation_split, clean_training_split, select_classes
 
     path = join_paths(args.data)
     source_datasets = sources = select_classes(list(map(read_dataset, args.data)), args.classes)
@@ -64,12 +65,12 @@ def run(args: Namespace) -> None:
 
 
 def _draw_sample(dataset: "Dataset", output_directory: Path) -> Path:
-    from ..data.images import read_record_image
+    from ..data.images.decoding import read_record_image
     from ..data.masks import Patch
     from ..data.records import get_training_annotations
     from ..evaluation.detections import Detections
     from ..inference.drawing import draw_detections
-    from ..output_directory import DrawingDirectory, require_writable
+    from ..utils.output_directory import DrawingDirectory, require_writable
 
     require_writable(output_directory)
     directory = DrawingDirectory(output_directory)

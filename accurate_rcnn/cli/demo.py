@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from ..data.shapes import draw_shapes
     from ..engine.run_directory import RunDirectory
-    from ..output_directory import claim_paths
+    from ..utils.output_directory import claim_paths
     from . import main
 
     names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))

@@ -58,10 +58,10 @@ def run(args: Namespace) -> None:
         raise UserError(f"--output is {args.output}; give a file name that ends in .onnx.")
     if args.data and args.precision != "int8":
         raise UserError("--data is for --precision int8. To check an fp32 file, give --image.")
-    from ..data.images import read_image
+    from ..data.images.decoding import read_image
     from ..export import export_onnx
-    from ..log import configure_logging
-    from ..output_directory import require_writable
+    from ..utils.log import configure_logging
+    from ..utils.output_directory import require_writable
 
     require_writable(args.output.parent)
     with configure_logging(None):
@@ -89,9 +89,9 @@ def run(args: Namespace) -> None:
 
 def _read_validation_split(args: Namespace, detector: "Detector") -> "Split":
     from ..data.catalog import parse_name
-    from ..data.checks import build_split
-    from ..data.merging import split_paths
+    from ..data.reading.merging import split_paths
     from ..data.selection import read_test_data
+    from ..data.splits.access import build_split
 
     paths, split_name = args.data, None
     if not paths:

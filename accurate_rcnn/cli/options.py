@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..data.class_selection import split_class_list
+from ..data.reading.class_selection import split_class_list
 
 if TYPE_CHECKING:
     from ..inference.detector import Detector

@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ..inference.inputs import find_inputs
+    from ..inference.media.inputs import find_inputs
 
     if args.tile and args.tile < 32:
         raise UserError("--tile is a tile's side in pixels, at least 32, or 0 for no tiling.")
@@ -48,8 +48,8 @@ def run(args: Namespace) -> None:
 
     from ..engine.interrupts import handle_stop_signals, raise_interrupted
     from ..inference.predict import predict_files
-    from ..log import configure_logging
-    from ..output_directory import lock_directory
+    from ..utils.log import configure_logging
+    from ..utils.output_directory import lock_directory
 
     has_threshold_key = any(key.endswith(".SCORE_THRESH_TEST") for key in overrides[::2])
     threshold = (
@@ -86,7 +86,7 @@ def run(args: Namespace) -> None:
 
 def _split_overrides(words: list[str]) -> tuple[list[str], list[str]]:
     """Return the inputs and the KEY VALUE pairs in `words`. An existing path is never a key."""
-    from ..inference.inputs import has_input_suffix
+    from ..inference.media.inputs import has_input_suffix
 
     for index, word in enumerate(words[1:], 1):
         if _CONFIG_KEY.fullmatch(word) and not (os.path.lexists(word) or has_input_suffix(word)):

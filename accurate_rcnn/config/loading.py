@@ -8,8 +8,8 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..errors import UserError
-from ..log import suppress_telemetry_error
 from ..plugins import list_config_functions
+from ..utils.log import suppress_telemetry_error
 from .defaults import flatten_config, get_default_config
 from .files import find_config, read_config_files
 from .sources import OVERRIDE, Origin, Source, get_sources, set_values

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from detectron2.config import CfgNode
 
 from ..errors import UserError, format_names
-from ..log import logger
+from ..utils.log import logger
 from .defaults import flatten_config
 from .loading import merge_values
 from .sources import OVERRIDE, Origin, Source, get_sources

@@ -13,19 +13,18 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ..errors import UserError
-from .checks import build_split
-from .history import NO_HISTORY, History
-from .merging import merge_datasets, split_paths
 from .paths import infer_split, parse_split_name
-from .preparation import (
+from .reading.dataset import read_coco_labels, read_dataset
+from .reading.merging import merge_datasets, split_paths
+from .records import XYXY_ABS, Dataset, Split, assign_category_ids, normalize_id
+from .splits.access import build_split, select_split
+from .splits.history import NO_HISTORY, History
+from .splits.preparation import (
     add_validation_split,
     clean_training_split,
     restore_validation_split,
     select_classes,
 )
-from .reading import read_coco_labels, read_dataset
-from .records import XYXY_ABS, Dataset, Split, assign_category_ids, normalize_id
-from .splits import select_split
 
 
 def parse_name(name: str) -> tuple[str, str] | None:

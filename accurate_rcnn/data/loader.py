@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from ..errors import UserError
-from .compositing import Compositor, Example
-from .crops import list_tile_records
 from .records import Record
+from .transforms.compositing import Compositor, Example
+from .transforms.crops import list_tile_records
 
 Collate = Callable[[list[Example]], Any]
 

@@ -11,10 +11,10 @@ from detectron2.data.detection_utils import filter_empty_instances, transform_ke
 from detectron2.structures import Boxes, BoxMode, Instances, Keypoints, PolygonMasks
 
 from . import masks
-from .augmentation import Jitter, UnclippedCrop
-from .crops import Window, sample_view_size, sample_window
-from .images import read_record_image
-from .visibility import fit_boxes_to_masks, keep_visible_parts
+from .images.decoding import read_record_image
+from .transforms.augmentation import Jitter, UnclippedCrop
+from .transforms.crops import Window, sample_view_size, sample_window
+from .transforms.visibility import fit_boxes_to_masks, keep_visible_parts
 
 _MAX_TRACED_SIDE = 256
 # In a tiled model's view of a whole image, smaller objects are left to the tiles.

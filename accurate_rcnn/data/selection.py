@@ -6,15 +6,15 @@ from itertools import compress
 from pathlib import Path
 
 from ..errors import UserError
-from .checks import describe_problems
-from .history import NO_HISTORY, History
-from .holdout import find_held_out, move_to_validation, read_split_file
-from .merging import join_paths, merge_datasets
+from .checks.summary import describe_problems
 from .paths import infer_split, parse_split_name
-from .preparation import add_validation_split, restore_validation_split, select_classes
 from .problem_types import ProblemType
-from .reading import read_dataset
+from .reading.dataset import read_dataset
+from .reading.merging import join_paths, merge_datasets
 from .records import Dataset
+from .splits.history import NO_HISTORY, History
+from .splits.holdout import find_held_out, move_to_validation, read_split_file
+from .splits.preparation import add_validation_split, restore_validation_split, select_classes
 
 
 def read_test_data(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..files import write_json
+from ..utils.files import write_json
 
 # The distance of each vertex from the centre, relative to the shape's radius.
 _VERTEX_RADII_BY_CLASS = {

@@ -9,14 +9,14 @@ from detectron2.config import CfgNode
 
 from ..checkpoint import Checkpoint, amend_checkpoint, read_checkpoint
 from ..data.catalog import load_split
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.mapper import Mapper
 from ..data.records import Record, Split, get_training_annotations
 from ..evaluation.agreement import compare_ap, sample_records
 from ..inference.detector import MAX_INT8_LOSS, Detector
 from ..inference.predictor import Predictor
-from ..log import logger
-from ..modeling.deploy import can_quantize_resnet, deploy_model, measure_ranges
+from ..runtime.deployment import can_quantize_resnet, deploy_model, measure_ranges
+from ..utils.log import logger
 from .run_directory import RunDirectory
 
 RANGE_IMAGE_COUNT = 32

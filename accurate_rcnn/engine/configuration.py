@@ -22,7 +22,7 @@ from ..config import (
 )
 from ..data.catalog import list_class_name_candidates, load_split
 from ..errors import UserError
-from ..modeling.bottom_up import get_backbone_preprocessing
+from ..runtime.bottom_up import get_backbone_preprocessing
 from .datasets import build_test_data_layer, build_training_data_layers, check_test_sets
 
 

@@ -16,10 +16,7 @@ from ..data.catalog import (
     read_datasets,
     register_split,
 )
-from ..data.checks import describe_problems, summarize_dataset
-from ..data.crops import split_into_tiles
-from ..data.history import NO_HISTORY, History, compute_image_keys
-from ..data.preparation import restore_training_split
+from ..data.checks.summary import describe_problems, summarize_dataset
 from ..data.problem_types import ProblemType
 from ..data.records import (
     Dataset,
@@ -30,8 +27,11 @@ from ..data.records import (
     has_masks,
     match_spellings,
 )
+from ..data.splits.history import NO_HISTORY, History, compute_image_keys
+from ..data.splits.preparation import restore_training_split
+from ..data.transforms.crops import split_into_tiles
 from ..errors import UserError, format_names
-from ..log import logger
+from ..utils.log import logger
 
 Datasets = Mapping[str, Dataset]
 

@@ -3,12 +3,12 @@
 import torch
 from detectron2.config import CfgNode
 
-from ..data.crops import split_into_tiles
 from ..data.records import Record
-from ..modeling.dense import is_one_stage
-from ..modeling.precision import resolve_dtype
-from ..modeling.timm_backbone import uses_timm_weights
-from ..modeling.trunk import FROZEN_VIT_BACKBONE_NAME
+from ..data.transforms.crops import split_into_tiles
+from ..modeling.backbone.frozen_vit import FROZEN_VIT_BACKBONE_NAME
+from ..modeling.backbone.timm_backbone import uses_timm_weights
+from ..modeling.meta_arch.dense import is_one_stage
+from ..runtime.precision import resolve_dtype
 from .recipe import count_epoch_steps
 
 _AUGMENTATION_NAMES = {

@@ -12,9 +12,9 @@ from detectron2.solver.build import get_default_optimizer_params, maybe_add_grad
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..log import logger
-from ..modeling.bottom_up import get_lr_factors
-from ..modeling.precision import resolve_dtype
+from ..runtime.bottom_up import get_lr_factors
+from ..runtime.precision import resolve_dtype
+from ..utils.log import logger
 
 # A small step in these moves every sampling point, so they need a lower rate.
 _OFFSET_LAYERS = re.compile(r"\.fpn_deform\d|\.frm\.offset\.")

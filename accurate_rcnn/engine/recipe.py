@@ -18,8 +18,6 @@ from detectron2.config import CfgNode
 from ..checkpoint import read_checkpoint
 from ..checkpoint.settings import SIZE_KEY_PREFIXES
 from ..config import Layer, Origin, Source, flatten_config, get_keys_from
-from ..data.crops import split_into_tiles
-from ..data.flips import find_mirrored_classes
 from ..data.records import (
     Record,
     Split,
@@ -27,11 +25,13 @@ from ..data.records import (
     get_training_annotations,
     has_masks,
 )
-from ..log import logger
-from ..modeling.dense import is_one_stage
-from ..modeling.feature_cache import MAX_BYTE_COUNT
-from ..modeling.limits import compute_candidate_count
-from ..modeling.trunk import FROZEN_VIT_BACKBONE_NAME, repeats_images
+from ..data.transforms.crops import split_into_tiles
+from ..data.transforms.flips import find_mirrored_classes
+from ..modeling.backbone.feature_cache import MAX_BYTE_COUNT
+from ..modeling.backbone.frozen_vit import FROZEN_VIT_BACKBONE_NAME, repeats_images
+from ..modeling.meta_arch.dense import is_one_stage
+from ..structures.limits import compute_candidate_count
+from ..utils.log import logger
 
 Values = dict[str, Any]
 

@@ -26,17 +26,16 @@ from ..config import (
     validate_config,
 )
 from ..data.catalog import read_datasets, register_datasets
-from ..data.checks import summarize_dataset
+from ..data.checks.summary import summarize_dataset
 from ..errors import UserError, report_out_of_memory
 from ..evaluation.operating_point import require_scores_down_to
 from ..evaluation.scoring import Evaluation
-from ..files import write_json, write_text
-from ..log import configure_logging, logger
-from ..modeling.limits import get_score_threshold
-from ..modeling.precision import configure_allocator
-from ..output_directory import REPORT_NAMES, claim_paths, lock_directory, require_writable
+from ..runtime.precision import configure_allocator
+from ..structures.limits import get_score_threshold
+from ..utils.files import write_json, write_text
+from ..utils.log import configure_logging, logger
+from ..utils.output_directory import REPORT_NAMES, claim_paths, lock_directory, require_writable
 from .calibration import calibrate_run
-from .checkpointer import require_resumable
 from .configuration import copy_with_sources, resolve_evaluation_config, resolve_training_config
 from .datasets import (
     Datasets,
@@ -48,9 +47,10 @@ from .datasets import (
 )
 from .launch import Cluster, launch
 from .run_directory import RunDirectory, get_evaluation_directory
-from .step import unwrap_model
-from .testing import require_augmentable
+from .testing.runner import require_augmentable
 from .trainer import Trainer
+from .training.checkpointer import require_resumable
+from .training.step import unwrap_model
 
 _file_logger = logging.getLogger("detectron2")  # whose messages do not reach the console
 

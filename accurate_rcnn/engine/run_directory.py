@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 
 from ..checkpoint.sources import BEST_NAME, FINAL_NAME, POINTER_NAME, list_periodic_checkpoints
-from ..data.holdout import SPLIT_NAME, write_split_file
 from ..data.records import Record
+from ..data.splits.holdout import SPLIT_NAME, write_split_file
 from ..errors import UserError
-from ..files import atomic_write, write_text
-from ..log import logger
-from ..output_directory import LOG_NAMES, REPORT_NAMES, RUN_NAMES, claim_paths
+from ..utils.files import atomic_write, write_text
+from ..utils.log import logger
+from ..utils.output_directory import LOG_NAMES, REPORT_NAMES, RUN_NAMES, claim_paths
 
 
 class RunDirectory:

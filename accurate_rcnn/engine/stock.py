@@ -19,8 +19,8 @@ from ..checkpoint import read_checkpoint
 from ..checkpoint.converters.resnet import convert_resnet_names
 from ..checkpoint.sources import HUB_PREFIX, resolve_weights_path
 from ..config import add_keys
-from ..files import atomic_write
 from ..modeling.build import build_model
+from ..utils.files import atomic_write
 from .optimizer import build_optimizer
 
 

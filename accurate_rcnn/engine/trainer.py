@@ -30,24 +30,24 @@ from ..data.loader import TrainingBatches, as_loader_error, build_evaluation_loa
 from ..data.mapper import Mapper
 from ..errors import UserError
 from ..evaluation.scoring import Evaluation
-from ..log import logger
 from ..modeling.build import build_model, require_effective_switches
-from ..modeling.introspection import inherits_methods
-from ..modeling.precision import configure_allocator
-from ..output_directory import LOG_NAMES, claim_paths, require_writable
+from ..runtime.capabilities import inherits_methods
+from ..runtime.precision import configure_allocator
+from ..utils.log import logger
+from ..utils.output_directory import LOG_NAMES, claim_paths, require_writable
 from . import datasets as data
-from . import testing
-from .averaging import WeightAverage
-from .checkpointer import Checkpointer, require_resumable
 from .configuration import resolve_training_config
-from .hooks import PeriodicSave, RateSchedule, SignalCheck, StopEarly, Validation
 from .interrupts import Interrupted, Interrupts, handle_stop_signals
 from .optimizer import build_lr_scheduler, build_optimizer, export_moments, import_moments
-from .progress import Progress
 from .run_directory import RunDirectory
-from .step import Step, unwrap_model, wrap_model
-from .time_budget import TimeBudget
-from .validation import BestScore
+from .testing import runner as testing
+from .training.averaging import WeightAverage
+from .training.checkpointer import Checkpointer, require_resumable
+from .training.hooks import PeriodicSave, RateSchedule, SignalCheck, StopEarly, Validation
+from .training.progress import Progress
+from .training.step import Step, unwrap_model, wrap_model
+from .training.time_budget import TimeBudget
+from .training.validation import BestScore
 
 
 class _BudgetSpent(BaseException):

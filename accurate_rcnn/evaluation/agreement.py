@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.records import Record, Split
 from .detections import Detections
 from .scoring import Evaluation

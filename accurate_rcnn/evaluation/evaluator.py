@@ -7,11 +7,11 @@ import numpy as np
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from ..data.class_selection import map_predicted_labels
-from ..data.holdout import SPLIT_NAME, write_split_file
+from ..data.reading.class_selection import map_predicted_labels
 from ..data.records import Split
-from ..log import logger
-from ..output_directory import require_writable
+from ..data.splits.holdout import SPLIT_NAME, write_split_file
+from ..utils.log import logger
+from ..utils.output_directory import require_writable
 from .detections import Detections
 from .results import write_results
 from .scoring import Evaluation

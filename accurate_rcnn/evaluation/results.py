@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..data.entries import check_mask
-from ..data.formats.coco import read_box
-from ..data.formats.labels import PARSE_ERRORS
 from ..data.masks import parse_numbers, parse_segmentation, to_rle
 from ..data.paths import get_stem
+from ..data.reading.entries import check_mask
+from ..data.reading.formats.coco import read_box
+from ..data.reading.formats.labels import PARSE_ERRORS
 from ..data.records import Record, Split, match_spellings, normalize_id
 from ..errors import UserError, format_names
-from ..files import read_json, write_json
-from ..log import logger
+from ..utils.files import read_json, write_json
+from ..utils.log import logger
 from .detections import Detections, to_xywh
 
 

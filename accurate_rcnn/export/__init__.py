@@ -12,15 +12,15 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.records import Split
 from ..errors import UserError
 from ..evaluation.agreement import ApComparison, compare_ap, sample_records
-from ..files import atomic_write
 from ..inference.detector import Detector
 from ..inference.onnx_model import OnnxModel
 from ..modeling import PaddedDetector
-from ..modeling.introspection import can_run_padded
+from ..runtime.capabilities import can_run_padded
+from ..utils.files import atomic_write
 from .graph import Size, build_graph, set_threshold
 from .quantization import quantize_graph
 from .verification import verify_graph

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..backends import use_backend
 from ..backends.onnx import FixedShapeOnnxBackend, OnnxBackend, call_function
-from ..modeling.limits import DetectionLimits
 from ..ops.geometry import get_geometry
 from ..ops.pasting import paste_masks
 from ..ops.resize import resize_like_pillow
-from ..structures import PaddedBatch, PaddedDetections, round_up
+from ..structures.limits import DetectionLimits
+from ..structures.padded import PaddedBatch, PaddedDetections, round_up
 
 # `resize_like_pillow` and the padding. torch cannot export a size that depends on a value.
 RESIZE_FUNCTION = """ResizeAndPad (pixels, first_shape, second_shape, pads) => (padded) {

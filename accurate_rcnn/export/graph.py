@@ -19,7 +19,7 @@ from detectron2.config import CfgNode
 from ..backends.onnx import FUNCTION_DOMAIN, FUNCTIONS
 from ..inference.onnx_model import BOX_MASKS_NAME, create_session
 from ..layers.deform_conv import UpsampleDeformConv, build_tap_weight
-from ..modeling.deploy import fold_norms
+from ..runtime.deployment import fold_norms
 from .detector import RESIZE_FUNCTION, WholeDetector
 
 OPSET = 18

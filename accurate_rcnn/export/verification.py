@@ -7,11 +7,11 @@ import onnx
 from detectron2.structures import Instances
 from PIL import Image
 
-from ..data.pixel_range import convert_to_8_bits
+from ..data.images.pixel_range import convert_to_8_bits
 from ..errors import UserError
 from ..inference.detector import Detector
 from ..inference.onnx_model import OnnxModel
-from ..modeling.limits import DetectionLimits
+from ..structures.limits import DetectionLimits
 from .graph import set_threshold
 
 _MIN_AGREEMENT = 0.9

@@ -1,5 +1,6 @@
 """`Detector`: a trained model with its preprocessing."""
 
+import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -27,12 +28,8 @@ from ..config import (
     Layer,
     Origin,
     Source,
-    apply_overrides,
-    build_config_from_overrides,
-    get_config_overrides,
     get_default_config,
     get_sources,
-    load_config,
     merge_values,
     resolve_config,
 )
@@ -42,16 +39,17 @@ from ..data.prefetch import map_prefetched
 from ..errors import UserError, escape_control_characters, format_names
 from ..evaluation.detections import Detections
 from ..evaluation.operating_point import DEFAULT_THRESHOLD
-from ..log import logger
 from ..modeling.build import build_model
-from ..modeling.deploy import can_deploy, deploy_model
-from ..modeling.limits import MODEL_LIMITS, DetectionLimits
-from ..modeling.precision import configure_allocator, cpu_has_int8
-from .inputs import UNREADABLE_PREFIX, Frame, read_inputs
+from ..runtime.deployment import can_deploy, deploy_model
+from ..runtime.precision import configure_allocator, cpu_has_int8
+from ..structures.limits import MODEL_LIMITS, DetectionLimits
+from ..utils.log import logger
+from .configuration import build_inference_config
 from .limits import find_higher_limits
+from .media.inputs import UNREADABLE_PREFIX, Frame, read_inputs
+from .media.sources import ImageSource, expand_source, is_collection, load_rgb
 from .predictor import Predictor
 from .result import Result
-from .sources import ImageSource, expand_source, is_collection, load_rgb
 from .tiles import detect_in_tiles
 
 Threshold = float | Literal["recommended"]
@@ -63,42 +61,6 @@ _THRESHOLD_KEYS = "MODEL.ROI_HEADS.SCORE_THRESH_TEST", "MODEL.RETINANET.SCORE_TH
 def is_onnx_file(weights: str | os.PathLike) -> bool:
     """Return whether `weights` names an exported file."""
     return Path(weights).suffix.lower() == ".onnx" and not Path(weights).is_dir()
-
-
-def build_inference_config(
-    checkpoint: Checkpoint,
-    config: str | os.PathLike | CfgNode | None = None,
-    overrides: Sequence[Any] = (),
-    device: str | None = None,
-) -> CfgNode:
-    """Return the unresolved config that runs `checkpoint`: its own, or else `config`.
-
-    Args:
-        config: a file, a zoo name or a config object.
-        overrides: KEY, VALUE pairs.
-        device: by default a GPU if there is one, wherever the model was trained.
-    """
-    if isinstance(config, CfgNode):
-        cfg = build_config_from_overrides(
-            get_config_overrides(config), Source(Origin.USER, "config=")
-        )
-    elif config is not None:
-        cfg = load_config(os.fspath(config))
-    elif checkpoint.config is not None:
-        cfg = build_config_from_overrides(checkpoint.config)
-    elif checkpoint.zoo_config:
-        cfg = load_config(checkpoint.zoo_config)
-    else:
-        raise UserError(
-            f"{checkpoint.path} was not written by Accurate R-CNN, so it needs its config: "
-            "--config, or config= in Python, such as COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml."
-        )
-    values = {"MODEL.DEVICE": device or get_default_config().MODEL.DEVICE}
-    if config is None and cfg.MODEL.PRECISION != "fp32":
-        values["MODEL.PRECISION"] = "auto"
-    merge_values(cfg, values, Source(Origin.MACHINE, "the device"))
-    apply_overrides(cfg, ["MODEL.WEIGHTS", checkpoint.path, *overrides])
-    return cfg
 
 
 class Detector:
@@ -167,8 +129,6 @@ class Detector:
             overrides: config KEY, VALUE pairs.
         """
         if is_onnx_file(weights):
-            from .onnx_detector import OnnxDetector  # ONNX's libraries are slow to import
-
             if config or precision or overrides or device not in (None, "cpu"):
                 raise UserError(
                     f"{weights} is an exported file, which runs on the CPU as it is. A config, "
@@ -344,3 +304,38 @@ def _check_frame(frame: Frame) -> bool:
             raise UserError(message)
         logger.warning(escape_control_characters(f"Skipped: {message}"))
     return frame.pixels is not None
+
+
+class OnnxDetector(Detector):
+    """Runs the file at `path` in ONNX Runtime, on the CPU. `Detector.load` builds one."""
+
+    def __init__(self, path: Path, threshold: Threshold | None) -> None:
+        from .onnx_model import OnnxModel, OnnxPredictor, read_onnx_file  # slow to import
+
+        self.model, self.checkpoint_path = OnnxModel(read_onnx_file(path)), path
+        self.predictor = predictor = OnnxPredictor(self.model)
+        metadata = self.model.metadata
+        self.class_names = json.loads(metadata["class_names"])
+        self.history = self.model.get_history()
+        self.uses_int8 = "int8_loss" in metadata
+        recommended = max(float(metadata["recommended_threshold"]), predictor.min_threshold)
+        self.threshold = self.recommended_threshold = recommended
+        if threshold is not None:
+            threshold = predictor.require_threshold(resolve_threshold(threshold, recommended))
+            self.threshold = predictor.threshold = threshold
+        self.cfg = cfg = get_default_config()
+        cfg.INPUT.PIXEL_RANGE = self.model.pixel_range
+        cfg.INPUT.TILE_SIZE = int(metadata.get("tile_size", 0))
+        cfg.TEST.DETECTIONS_PER_IMAGE = int(metadata["max_detections"])
+        cfg.MODEL.MASK_ON = self.model.has_masks
+        self._has_reached_limit = False
+
+    def _repeat_if_crowded(
+        self, pixels: np.ndarray, instances: Instances, limits: DetectionLimits
+    ) -> Detections:
+        """The graph's limits are fixed, so this only logs the first crowded image."""
+        limit = self.cfg.TEST.DETECTIONS_PER_IMAGE
+        if (instances.scores >= self.threshold).sum() >= limit > 0 and not self._has_reached_limit:
+            logger.info(f"An image may have more objects than the file's {limit}. Add --tile.")
+            self._has_reached_limit = True
+        return Detections.from_instances(instances)

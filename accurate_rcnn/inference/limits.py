@@ -3,8 +3,8 @@
 from detectron2.config import CfgNode
 from torch import Tensor
 
-from ..log import logger
-from ..modeling.limits import PROPOSALS_PER_DETECTION, DetectionLimits
+from ..structures.limits import PROPOSALS_PER_DETECTION, DetectionLimits
+from ..utils.log import logger
 
 _GROWTH_FACTOR, _MAX_DETECTIONS = 4, 6400
 _MIN_SCORE = 0.05

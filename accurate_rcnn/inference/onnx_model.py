@@ -1,7 +1,9 @@
 """An exported file, run in ONNX Runtime."""
 
+import base64
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,11 @@ from detectron2.structures import Boxes, Instances
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from PIL import Image
 
+from ..data.splits.history import KEY_SIZE, History
 from ..errors import UserError
 from ..modeling.adapters.masks import postprocess_instances
+from ..structures.limits import MODEL_LIMITS, DetectionLimits
+from .predictor import PendingResults, Predictor
 
 # ONNX Runtime reports to its maker by default, and reads this variable when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -59,6 +64,12 @@ class OnnxModel:
         self.size = (height, width) if height else None
         self.has_masks = len(graph.graph.output) > 3
         self._session = create_session(graph if paste_masks else _remove_pasting(graph))
+
+    def get_history(self) -> History:
+        """Return the checkpoint's record of its data. A file of 0.4.0 has only `held_out`."""
+        keys = np.frombuffer(base64.b64decode(self.metadata.get("trained_on", "")), np.uint8)
+        classes = json.loads(self.metadata.get("class_selection", "[]"))
+        return History(json.loads(self.metadata["held_out"]), keys.reshape(-1, KEY_SIZE), classes)
 
     def fit_image(self, pixels: np.ndarray) -> tuple[np.ndarray, tuple[float, float]]:
         """Scale uint8 [H, W, 3] `pixels` into a fixed size, and pad the bottom or the right.
@@ -125,3 +136,31 @@ def _remove_pasting(graph: onnx.ModelProto) -> onnx.ModelProto:
     model = ir.from_proto(graph)
     model.graph.outputs[-1] = ir.convenience.create_value_mapping(model.graph)[BOX_MASKS_NAME]
     return ir.to_proto(RemoveUnusedNodesPass()(model).model)
+
+
+class OnnxPredictor(Predictor):
+    """Runs an exported graph, whose own threshold and limits cannot be exceeded."""
+
+    batch_size = 1
+
+    def __init__(self, model: OnnxModel) -> None:
+        self.model = model
+        self.threshold = self.min_threshold = float(model.metadata["score_threshold"])
+
+    def require_threshold(self, threshold: float) -> float:
+        """Return `threshold`. Raises UserError if the graph drops scores above it."""
+        if threshold < self.min_threshold:
+            raise UserError(
+                f"The threshold is {threshold:g}, but the file returns only scores above "
+                f"{self.min_threshold:g}. Export it again with a lower --threshold."
+            )
+        return threshold
+
+    def _is_asynchronous(self) -> bool:
+        return False
+
+    def submit(
+        self, images: Sequence[np.ndarray], limits: DetectionLimits = MODEL_LIMITS
+    ) -> PendingResults:
+        threshold = self.require_threshold(float(limits.get_score_threshold(self.threshold)))
+        return lambda: [self.model.detect(pixels, threshold) for pixels in images]

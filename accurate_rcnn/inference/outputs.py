@@ -16,11 +16,11 @@ from ..data.drafts import DESCRIPTION, MARK_KEY, compute_mark
 from ..data.paths import get_suffix
 from ..errors import UserError
 from ..evaluation.detections import Detections
-from ..files import atomic_write, open_appender
-from ..output_directory import DRAFT_IMAGE_DIRECTORY, DrawingDirectory
-from .inputs import Input
+from ..utils.files import atomic_write, open_appender
+from ..utils.output_directory import DRAFT_IMAGE_DIRECTORY, DrawingDirectory
+from .media.inputs import Input
+from .media.video import write_video
 from .result import Result, round_coordinates
-from .video import write_video
 
 Writer = Callable[[Result], None]
 

@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import UserError, escape_control_characters
-from ..log import logger
-from ..output_directory import (
+from ..utils.log import logger
+from ..utils.output_directory import (
     DRAFT_IMAGE_DIRECTORY,
     DRAFT_NAME,
     DRAWING_DIRECTORY,
@@ -21,7 +21,7 @@ from ..output_directory import (
     list_generated_paths,
 )
 from .detector import Detector
-from .inputs import Input
+from .media.inputs import Input
 from .outputs import (
     DrawingWriter,
     Writer,

@@ -17,14 +17,14 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..data.mapper import Mapper
-from ..graphs import GraphedDetections
 from ..modeling import PaddedDetector
 from ..modeling.adapters.masks import postprocess_instances
-from ..modeling.introspection import can_bypass, can_run_padded
-from ..modeling.limits import MODEL_LIMITS, DetectionLimits, copy_with_limits, get_score_threshold
 from ..ops.resize import resize_like_pillow
-from ..structures import PaddedBatch, collate_examples, round_up
-from ..transfer import HostCopy
+from ..runtime.capabilities import can_bypass, can_run_padded
+from ..runtime.graphs import GraphedDetections
+from ..structures.limits import MODEL_LIMITS, DetectionLimits, copy_with_limits, get_score_threshold
+from ..structures.padded import PaddedBatch, collate_examples, round_up
+from ..utils.transfer import HostCopy
 
 _GPU_BATCH_SIZE = 8
 # Beyond these, resizing on the GPU needs too much memory or exceeds its kernel's filter width.

@@ -14,7 +14,7 @@ from PIL import Image
 from ..errors import UserError
 from ..evaluation.detections import Detections
 from .drawing import draw_detections
-from .inputs import Frame
+from .media.inputs import Frame
 
 if TYPE_CHECKING:
     import supervision

@@ -1,17 +1,17 @@
 """The method's modules as Detectron2 components. Importing this package registers them."""
 
-from .fast_rcnn import AccurateOutputLayers
-from .fcos import AccurateFCOS
-from .fpn import DeformableFPN, build_deformable_fpn, build_resnet_deformable_fpn_backbone
+from .backbone.fpn import DeformableFPN, build_deformable_fpn, build_resnet_deformable_fpn_backbone
+from .backbone.frozen_vit import build_resnet_trunk_fpn_backbone
+from .backbone.timm_backbone import build_timm_fpn_backbone
 from .matcher import EIoUMatcher
-from .padded import PaddedDetector
-from .poolers import FRMPooler
-from .rcnn import AccurateRCNN
-from .retinanet import AccurateRetinaNet
-from .roi_heads import FRMCascadeROIHeads, FRMROIHeads
-from .rpn import EIoURPN
-from .timm_backbone import build_timm_fpn_backbone
-from .trunk import build_resnet_trunk_fpn_backbone
+from .meta_arch.fcos import AccurateFCOS
+from .meta_arch.padded import PaddedDetector
+from .meta_arch.rcnn import AccurateRCNN
+from .meta_arch.retinanet import AccurateRetinaNet
+from .proposals.rpn import EIoURPN
+from .roi_heads.fast_rcnn import AccurateOutputLayers
+from .roi_heads.heads import FRMCascadeROIHeads, FRMROIHeads
+from .roi_heads.poolers import FRMPooler
 
 __all__ = [
     "AccurateFCOS",

@@ -11,17 +11,17 @@ from ..errors import UserError, format_names
 from ..layers import UpsampleDeformConv
 from ..layers.dense_frm import DenseFeatureReassignment
 from ..layers.frm import FeatureReassignment
-from .bottom_up import find_backbone_method
-from .dense import PaddedDenseDetector, is_one_stage
-from .direct_classifier import DirectClassifier
-from .fast_rcnn import AccurateOutputLayers
-from .introspection import can_run_padded
+from ..runtime.bottom_up import find_backbone_method
+from ..runtime.capabilities import can_run_padded
+from .backbone.frozen_vit import FROZEN_VIT_BACKBONE_NAME, FrozenViT
+from .backbone.timm_backbone import TimmBottomUp
 from .matcher import EIoUMatcher
-from .padded import PaddedDetector
-from .roi_heads import FRMROIHeads
-from .rpn import EIoURPN
-from .timm_backbone import TimmBottomUp
-from .trunk import FROZEN_VIT_BACKBONE_NAME, FrozenViT
+from .meta_arch.dense import PaddedDenseDetector, is_one_stage
+from .meta_arch.padded import PaddedDetector
+from .proposals.rpn import EIoURPN
+from .roi_heads.direct_classifier import DirectClassifier
+from .roi_heads.fast_rcnn import AccurateOutputLayers
+from .roi_heads.heads import FRMROIHeads
 
 _RPN = "MODEL.PROPOSAL_GENERATOR.NAME EIoURPN or a subclass of it"
 _HEADS = "MODEL.ROI_HEADS.NAME FRMROIHeads or a subclass of it"

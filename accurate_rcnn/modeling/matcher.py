@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..backends import get_backend
 from ..errors import UserError
-from ..structures import pad_tensors
-from .introspection import can_capture_children
+from ..runtime.capabilities import can_capture_children
+from ..structures.padded import pad_tensors
 
 
 class EIoUMatcher(Matcher):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..errors import UserError
 from ..evaluation.scoring import Evaluation
 

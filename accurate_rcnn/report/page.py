@@ -7,8 +7,8 @@ import numpy as np
 
 from ..evaluation.operating_point import NO_LABEL
 from ..evaluation.scoring import Evaluation
-from ..files import write_json
-from ..log import logger
+from ..utils.files import write_json
+from ..utils.log import logger
 from . import plots
 from .advice import build_advice
 from .images import select_worst_images

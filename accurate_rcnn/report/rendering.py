@@ -3,7 +3,7 @@ from typing import Any
 
 import jinja2
 
-from ..files import write_text
+from ..utils.files import write_text
 
 
 def write_page(path: Path, **context: Any) -> None:

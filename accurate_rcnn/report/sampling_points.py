@@ -8,7 +8,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes
 
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.mapper import Mapper
 from ..evaluation.scoring import Evaluation
 from ..ops.geometry import get_geometry

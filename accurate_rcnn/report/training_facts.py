@@ -8,7 +8,7 @@ import yaml
 
 from ..config import flatten_config
 from ..errors import UserError
-from ..files import read_json, read_text
+from ..utils.files import read_json, read_text
 
 _MAX_CONFIG_BYTES = 2**24
 

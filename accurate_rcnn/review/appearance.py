@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ..modeling.precision import resolve_dtype
-from ..modeling.timm_models import create_timm_model
+from ..modeling.backbone.timm_models import create_timm_model
+from ..runtime.precision import resolve_dtype
 
 _MODEL_NAME = "vit_small_patch14_dinov2.lvd142m"
 _PATCH_SIZE, _GRID_SIDE = 14, 8

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import read_checkpoint
-from ..data.checks import build_split
-from ..data.history import History
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.records import Split, compute_detection_limit, get_training_annotations
 from ..data.selection import read_test_data
+from ..data.splits.access import build_split
+from ..data.splits.history import History
 from ..errors import UserError, format_names
 from ..evaluation.detections import Detections, GroundTruthArrays, compute_ious, compute_overlaps
-from ..files import write_json
 from ..inference.detector import Detector, is_onnx_file
-from ..log import configure_logging, logger
-from ..output_directory import claim_paths, lock_directory
 from ..report.images import crop_around_box
 from ..report.rendering import write_page
+from ..utils.files import write_json
+from ..utils.log import configure_logging, logger
+from ..utils.output_directory import claim_paths, lock_directory
 from .appearance import CropEncoder
 from .detection import BOXES_ONLY, detect_split, map_model_labels
 from .ranking import Suspect, rank_suspects

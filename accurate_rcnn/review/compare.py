@@ -11,11 +11,12 @@ from ..data.records import Split, compute_detection_limit
 from ..errors import UserError
 from ..evaluation.comparison import Verdict, compare_evaluations
 from ..evaluation.scoring import Evaluation
-from ..files import write_json
-from ..inference.detector import Detector, build_inference_config
-from ..log import configure_logging, logger
-from ..output_directory import claim_paths, lock_directory
+from ..inference.configuration import build_inference_config
+from ..inference.detector import Detector
 from ..report.rendering import write_page
+from ..utils.files import write_json
+from ..utils.log import configure_logging, logger
+from ..utils.output_directory import claim_paths, lock_directory
 from .detection import BOXES_ONLY, detect_split
 from .unseen import select_unseen_images
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from ..data.images import read_record_image
+from ..data.images.decoding import read_record_image
 from ..data.prefetch import map_prefetched
 from ..data.records import Split, match_spellings
 from ..evaluation.detections import Detections

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ..checkpoint import Checkpoint
 from ..data.catalog import parse_name, read_datasets
-from ..data.checks import build_split
-from ..data.history import History, merge_image_keys
 from ..data.records import Record, Split
 from ..data.selection import read_test_data
+from ..data.splits.access import build_split
+from ..data.splits.history import History, merge_image_keys
 from ..errors import UserError, format_names
 from ..evaluation.detections import GroundTruthArrays
 

@@ -13,7 +13,7 @@ from accurate_rcnn.data.catalog import read_datasets
 from accurate_rcnn.data.records import Dataset
 from accurate_rcnn.engine.launch import Cluster
 from accurate_rcnn.errors import exit_on_user_error
-from accurate_rcnn.output_directory import require_writable
+from accurate_rcnn.utils.output_directory import require_writable
 
 from .scoring import score
 from .study import Run, Study

@@ -25,8 +25,8 @@ from accurate_rcnn.engine.trainer import Trainer
 from accurate_rcnn.errors import UserError
 from accurate_rcnn.evaluation.bootstrap import Matches
 from accurate_rcnn.evaluation.detections import GroundTruthArrays
-from accurate_rcnn.files import atomic_write, write_json
 from accurate_rcnn.layers import pairwise_eiou
+from accurate_rcnn.utils.files import atomic_write, write_json
 
 _PROPOSAL_COUNT = 100
 

@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 
 from accurate_rcnn.config import load_config
 from accurate_rcnn.errors import UserError
-from accurate_rcnn.files import read_text
+from accurate_rcnn.utils.files import read_text
 
 
 class Run(NamedTuple):

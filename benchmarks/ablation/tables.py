@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from accurate_rcnn.evaluation.bootstrap import Matches, draw_resample_weights
-from accurate_rcnn.files import atomic_write, read_json, write_text
+from accurate_rcnn.utils.files import atomic_write, read_json, write_text
 
 from .study import Run, Study
 

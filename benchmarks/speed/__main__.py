@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accurate_rcnn.config import load_config
 from accurate_rcnn.data.shapes import draw_shapes
-from accurate_rcnn.log import configure_logging
+from accurate_rcnn.utils.log import configure_logging
 
 from . import commands, interfaces, loader, steps, turns
 from .variants import describe_hardware

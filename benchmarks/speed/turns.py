@@ -26,7 +26,7 @@ from detectron2.utils.events import EventStorage
 from accurate_rcnn import Detector, Trainer
 from accurate_rcnn.checkpoint import load_weights, read_checkpoint
 from accurate_rcnn.data.catalog import load_split
-from accurate_rcnn.data.images import read_image
+from accurate_rcnn.data.images.decoding import read_image
 
 from .variants import VARIANTS, build_config, print_table, run_stock_step, tune_stock, write_model
 

@@ -14,10 +14,10 @@ from tabulate import tabulate
 from accurate_rcnn.checkpoint import load_weights, read_checkpoint, write_checkpoint
 from accurate_rcnn.config import load_config
 from accurate_rcnn.data.catalog import load_split
-from accurate_rcnn.data.images import read_image
+from accurate_rcnn.data.images.decoding import read_image
 from accurate_rcnn.data.mapper import Mapper
-from accurate_rcnn.modeling.deploy import measure_ranges
-from accurate_rcnn.modeling.precision import configure_allocator, resolve_dtype
+from accurate_rcnn.runtime.deployment import measure_ranges
+from accurate_rcnn.runtime.precision import configure_allocator, resolve_dtype
 
 NO_EIOU = [
     item for use in ("MATCH", "NMS", "ROI_MATCH") for item in (f"MODEL.EIOU.{use}_ON", False)

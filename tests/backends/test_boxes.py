@@ -7,7 +7,7 @@ from torchvision.ops import box_iou
 
 from accurate_rcnn.layers import pairwise_eiou
 from accurate_rcnn.ops.labels import sample_labels
-from accurate_rcnn.structures import pad_tensors
+from accurate_rcnn.structures.padded import pad_tensors
 
 
 @pytest.mark.parametrize("power", [0.0, 0.5])

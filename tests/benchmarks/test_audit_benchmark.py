@@ -2,7 +2,7 @@ import pytest
 from helpers import load_json
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from benchmarks.audit import ERROR_TYPES, format_recall, main, match_suspects
 
 

@@ -15,10 +15,10 @@ from samples import read_training_data
 from accurate_rcnn import Detector
 from accurate_rcnn.checkpoint import read_checkpoint
 from accurate_rcnn.data import masks
-from accurate_rcnn.data.flips import find_mirrored_classes
-from accurate_rcnn.data.holdout import hold_out
-from accurate_rcnn.data.images import read_record_image
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.images.decoding import read_record_image
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.splits.holdout import hold_out
+from accurate_rcnn.data.transforms.flips import find_mirrored_classes
 
 CENTRE_BOX = [32, 24, 96, 72]
 

@@ -4,7 +4,7 @@ import label_cases
 import pytest
 from label_cases import CENTER_BOX, ROTATED_BOX, TWO_BOXES
 
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.data.records import get_training_annotations
 
 ROTATED, CENTERED = [("brick", ROTATED_BOX)], [("brick", CENTER_BOX)]

@@ -19,7 +19,7 @@ from accurate_rcnn.checkpoint import (
     write_checkpoint,
 )
 from accurate_rcnn.config import load_config, resolve_config
-from accurate_rcnn.log import configure_logging
+from accurate_rcnn.utils.log import configure_logging
 
 
 def save_model(path, *overrides):

@@ -6,7 +6,7 @@ from helpers import CLASSES, TINY, load_json, run_cli, run_failing_cli, run_pyth
 from PIL import Image
 from samples import write
 
-from accurate_rcnn.output_directory import lock_directory
+from accurate_rcnn.utils.output_directory import lock_directory
 
 
 def test_check_prints_json_and_draws(data, tmp_path, capsys):
@@ -160,7 +160,7 @@ WRITERS = [
 
 @pytest.mark.parametrize("words", WRITERS)
 def test_two_commands_cannot_share_a_directory(data, trained, tmp_path, capsys, monkeypatch, words):
-    monkeypatch.setattr("accurate_rcnn.output_directory._LOCK_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr("accurate_rcnn.utils.output_directory._LOCK_TIMEOUT_SECONDS", 0)
     paths = {"data": data, "model": trained, "tiny": TINY, "out": tmp_path}
     with lock_directory(tmp_path):
         assert "Another run" in run_failing_cli(capsys, *(w.format(**paths) for w in words.split()))
@@ -179,7 +179,7 @@ def test_a_read_only_directory_is_refused(data, trained, tmp_path, capsys, monke
     def refuse(**_):  # permissions would not stop root
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr("accurate_rcnn.output_directory.tempfile.TemporaryFile", refuse)
+    monkeypatch.setattr("accurate_rcnn.utils.output_directory.tempfile.TemporaryFile", refuse)
     paths = {"data": data, "model": trained, "tiny": TINY, "out": tmp_path}
     message = run_failing_cli(capsys, *(word.format(**paths) for word in words.split()))
     assert f"Cannot write in the directory {tmp_path}: Permission denied" in message

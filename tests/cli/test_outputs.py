@@ -12,7 +12,7 @@ from helpers import TINY, build_tiny_config, load_json, run_cli, run_failing_cli
 
 from accurate_rcnn import Trainer, UserError
 from accurate_rcnn.checkpoint import read_checkpoint
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 TRAIN = "train --data {data} --output {out} --config {tiny} SOLVER.MAX_ITER 1"
 EVALUATE = "evaluate {model} --data {data} --output {out}"

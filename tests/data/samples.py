@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from accurate_rcnn.data.preparation import clean_training_split
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.splits.preparation import clean_training_split
 
 PARAMETRIZE_FORMATS = pytest.mark.parametrize(
     "format_name", ["coco", "voc", "yolo", "labelme", "cvat", "label_studio", "via", "csv"]

@@ -14,8 +14,8 @@ from scipy import ndimage
 from accurate_rcnn import Mapper, UserError
 from accurate_rcnn.config import validate_config
 from accurate_rcnn.data import masks
-from accurate_rcnn.data.compositing import Compositor
 from accurate_rcnn.data.loader import TrainingBatches
+from accurate_rcnn.data.transforms.compositing import Compositor
 
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
 BOXES = [(20, 30, 100, 90), (150, 20, 210, 110), (90, 110, 230, 180)]

@@ -7,7 +7,7 @@ from helpers import load_json, run_cli, run_failing_cli, train_two_steps
 
 from accurate_rcnn import UserError
 from accurate_rcnn.checkpoint import read_checkpoint
-from accurate_rcnn.data.class_selection import build_class_map, split_class_list
+from accurate_rcnn.data.reading.class_selection import build_class_map, split_class_list
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from samples import (
 
 from accurate_rcnn import UserError
 from accurate_rcnn.data import masks
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.data.records import get_training_annotations
 
 

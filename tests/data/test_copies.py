@@ -18,9 +18,9 @@ from scenes import (
 )
 
 from accurate_rcnn.data.catalog import read_datasets
-from accurate_rcnn.data.checks import build_split
-from accurate_rcnn.data.history import History, compute_image_keys, merge_image_keys
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.splits.access import build_split
+from accurate_rcnn.data.splits.history import History, compute_image_keys, merge_image_keys
 
 OBJECTS = [(0, (30, 20, 90, 70))]
 SCENES = {

@@ -8,7 +8,7 @@ from helpers import load_json, run_cli, run_failing_cli, train_two_steps, write_
 from PIL import Image
 from samples import write
 
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 
 @pytest.fixture(scope="module")

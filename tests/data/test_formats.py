@@ -24,9 +24,9 @@ from samples import (
 
 from accurate_rcnn import UserError
 from accurate_rcnn.data import masks
-from accurate_rcnn.data.checks import summarize_dataset
-from accurate_rcnn.data.formats import labels
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.checks.summary import summarize_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.reading.formats import labels
 from accurate_rcnn.data.records import has_masks
 
 

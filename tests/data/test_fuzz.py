@@ -18,8 +18,8 @@ from samples import (
 )
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data.checks import summarize_dataset
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.checks.summary import summarize_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 TEXT_SAMPLES = {
     "voc": ("a.xml", build_voc()),

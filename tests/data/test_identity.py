@@ -9,9 +9,10 @@ from samples import write
 from scenes import draw_texture
 
 from accurate_rcnn.checkpoint import read_checkpoint
-from accurate_rcnn.data.checks import find_problems, summarize_dataset
-from accurate_rcnn.data.holdout import hold_out
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.checks.problems import find_problems
+from accurate_rcnn.data.checks.summary import summarize_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.splits.holdout import hold_out
 
 ROW = "0 0.5 0.5 0.4 0.4"
 

@@ -8,8 +8,8 @@ from PIL import Image
 from samples import build_voc, get_only_problem, write
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data import probing
-from accurate_rcnn.data.images import probe_image, read_image
+from accurate_rcnn.data.images import probing
+from accurate_rcnn.data.images.decoding import probe_image, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
 GREY = RGB[:, :, :1].repeat(3, 2)

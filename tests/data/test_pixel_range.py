@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from accurate_rcnn.data.images import read_record_image
-from accurate_rcnn.data.pixel_range import choose_range, convert_to_8_bits, measure_range
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.images.decoding import read_record_image
+from accurate_rcnn.data.images.pixel_range import choose_range, convert_to_8_bits, measure_range
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 
 def draw_spot(background, peak, dtype, seed=0):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from samples import YOLO_ROWS, build_voc, write, write_image
 
-from accurate_rcnn.data.reading import read_dataset
-from accurate_rcnn.data.split_names import find_named_splits
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.reading.split_names import find_named_splits
 
 
 def write_directories(root, names, suffix=".txt"):

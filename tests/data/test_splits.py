@@ -7,11 +7,11 @@ from helpers import write_coco
 from samples import YOLO_ROWS, build_coco, build_voc, read_training_data, write, write_image
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data.checks import find_problems, require_usable
-from accurate_rcnn.data.history import History
-from accurate_rcnn.data.holdout import hold_out
-from accurate_rcnn.data.reading import read_dataset
-from accurate_rcnn.data.splits import select_split
+from accurate_rcnn.data.checks.problems import find_problems
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.splits.access import require_usable, select_split
+from accurate_rcnn.data.splits.history import History
+from accurate_rcnn.data.splits.holdout import hold_out
 
 
 def get_stems_by_split(dataset):

@@ -17,8 +17,8 @@ from samples import (
 )
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data.formats.yolo.columns import infer_sixth_column
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
+from accurate_rcnn.data.reading.formats.yolo.columns import infer_sixth_column
 
 # A 40x10 rectangle, centred on (50, 40) and rotated by 30 degrees.
 HALF_WIDTH, HALF_HEIGHT = 10 * math.sqrt(3) + 2.5, 10 + 2.5 * math.sqrt(3)

@@ -17,7 +17,7 @@ from samples import (
 )
 
 from accurate_rcnn import UserError
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 BOX = 'xtl="1" ytl="2" xbr="30" ybr="40"'
 RESULTS = build_label_studio()[0]["annotations"][0]["result"]

@@ -25,8 +25,8 @@ from samples import (
 
 from accurate_rcnn import UserError
 from accurate_rcnn.data import masks
-from accurate_rcnn.data.images import read_image, read_record_image
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.images.decoding import read_image, read_record_image
+from accurate_rcnn.data.reading.dataset import read_dataset
 
 RING = np.zeros((80, 100), bool)
 RING[20:60, 10:50], RING[30:40, 20:30] = True, False

@@ -15,7 +15,7 @@ from accurate_rcnn.checkpoint import read_checkpoint
 from accurate_rcnn.data.catalog import load_ground_truth
 from accurate_rcnn.engine import run
 from accurate_rcnn.engine.launch import Cluster
-from accurate_rcnn.engine.testing import export_ground_truth
+from accurate_rcnn.engine.testing.runner import export_ground_truth
 
 
 def train_run(trainer_class, data, directory, *overrides, resume=False):

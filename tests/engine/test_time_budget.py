@@ -9,7 +9,7 @@ from helpers import TINY, build_tiny_config, write_coco
 import accurate_rcnn
 from accurate_rcnn import Trainer
 from accurate_rcnn.checkpoint import read_checkpoint
-from accurate_rcnn.engine import time_budget
+from accurate_rcnn.engine.training import time_budget
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from samples import build_voc, write, write_image
 
 from accurate_rcnn.data import masks
 from accurate_rcnn.data.catalog import load_split
-from accurate_rcnn.data.holdout import hold_out
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.data.records import Split
+from accurate_rcnn.data.splits.holdout import hold_out
 from accurate_rcnn.evaluation.detections import Detections
 from accurate_rcnn.evaluation.operating_point import NO_LABEL
 from accurate_rcnn.evaluation.scoring import Evaluation

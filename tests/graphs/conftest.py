@@ -5,7 +5,7 @@ from recorder import HOST_OPERATORS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accurate_rcnn.backends import Backend, load_backend, selection
-from accurate_rcnn.graphs import runner
+from accurate_rcnn.runtime.graphs import runner
 
 
 def list_tensors(value):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from accurate_rcnn.graphs.buckets import Bucket, BucketList
+from accurate_rcnn.runtime.graphs.buckets import Bucket, BucketList
 
 # The aspect ratios of photographs, and how common each is.
 RATIOS = {1.0: 0.05, 1.25: 0.06, 4 / 3: 0.4, 1.5: 0.36, 1.6: 0.04, 16 / 9: 0.06, 2.2: 0.02, 3: 0.01}

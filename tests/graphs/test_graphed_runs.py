@@ -18,8 +18,8 @@ from recorder import HOST_OPERATORS, OperatorRecorder
 
 from accurate_rcnn import Detector, Trainer
 from accurate_rcnn.checkpoint import write_checkpoint
-from accurate_rcnn.graphs import runner
 from accurate_rcnn.inference.predictor import Predictor
+from accurate_rcnn.runtime.graphs import runner
 
 
 @pytest.fixture

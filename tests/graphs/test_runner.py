@@ -12,9 +12,9 @@ from models import (
 )
 
 from accurate_rcnn import collate_examples
-from accurate_rcnn.graphs import GraphedDetections, GraphedLosses, runner
-from accurate_rcnn.graphs.signature import ModelSignature
 from accurate_rcnn.modeling import AccurateRCNN
+from accurate_rcnn.runtime.graphs import GraphedDetections, GraphedLosses, runner
+from accurate_rcnn.runtime.graphs.signature import ModelSignature
 
 
 def make_batch(height, width, counts=(3, 2)):

@@ -22,9 +22,9 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from accurate_rcnn import Detector, UserError
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.evaluation.detections import Detections
-from accurate_rcnn.inference.camera import read_camera_frames
+from accurate_rcnn.inference.media.camera import read_camera_frames
 from accurate_rcnn.inference.predictor import Predictor
 
 

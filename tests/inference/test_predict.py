@@ -12,7 +12,7 @@ from pycocotools import mask as mask_utils
 
 from accurate_rcnn import Detector, Trainer, UserError
 from accurate_rcnn.data.masks import Patch
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.evaluation.detections import Detections
 from accurate_rcnn.inference.predictor import Predictor
 from accurate_rcnn.inference.tiles import detect_in_tiles

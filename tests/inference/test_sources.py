@@ -12,7 +12,7 @@ from helpers import TINY, load_json, run_cli, write_coco
 from PIL import Image
 
 from accurate_rcnn import Detector, UserError
-from accurate_rcnn.inference.video import read_frames
+from accurate_rcnn.inference.media.video import read_frames
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
 CORNER[:16, :16] = 255

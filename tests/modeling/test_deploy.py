@@ -13,8 +13,8 @@ from accurate_rcnn.backends.conv import ConvShape
 from accurate_rcnn.backends.cpu.packed_conv import Int8Conv, SimulatedInt8Conv, quantize
 from accurate_rcnn.data.catalog import load_split
 from accurate_rcnn.engine.calibration import calibrate
-from accurate_rcnn.modeling import deploy as deployment
-from accurate_rcnn.modeling.precision import cpu_has_int8, resolve_dtype
+from accurate_rcnn.runtime import deployment
+from accurate_rcnn.runtime.precision import cpu_has_int8, resolve_dtype
 
 DTYPE = resolve_dtype("auto", torch.device("cpu"))
 needs_int8 = pytest.mark.skipif(not cpu_has_int8(), reason="needs AVX2")

@@ -10,8 +10,8 @@ from models import CASCADE, assert_same_padded_detections, make_config, make_exa
 
 from accurate_rcnn import UserError, collate_examples
 from accurate_rcnn.modeling import AccurateOutputLayers, AccurateRCNN, FRMROIHeads
-from accurate_rcnn.modeling.introspection import can_run_padded, get_capture_blocker
-from accurate_rcnn.modeling.limits import DetectionLimits
+from accurate_rcnn.runtime.capabilities import can_run_padded, get_capture_blocker
+from accurate_rcnn.structures.limits import DetectionLimits
 
 
 def run_both_modes(model, examples):

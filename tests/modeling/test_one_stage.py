@@ -26,12 +26,13 @@ from accurate_rcnn.backends import load_backend
 from accurate_rcnn.checkpoint import load_weights, read_checkpoint
 from accurate_rcnn.config import load_config
 from accurate_rcnn.layers.dense_frm import ReassignedConv
-from accurate_rcnn.modeling import AccurateFCOS, AccurateRetinaNet, fcos
-from accurate_rcnn.modeling.anchors import AnchorGrid
+from accurate_rcnn.modeling import AccurateFCOS, AccurateRetinaNet
 from accurate_rcnn.modeling.build import build_model
-from accurate_rcnn.modeling.limits import DetectionLimits
-from accurate_rcnn.modeling.verification import verify_backend
+from accurate_rcnn.modeling.meta_arch import fcos
+from accurate_rcnn.modeling.proposals.anchors import AnchorGrid
 from accurate_rcnn.ops.eiou import eiou, pairwise_eiou
+from accurate_rcnn.runtime.verification import verify_backend
+from accurate_rcnn.structures.limits import DetectionLimits
 
 both_models = pytest.mark.parametrize("name", ["retinanet", "fcos"])
 NARROW = {

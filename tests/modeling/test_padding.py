@@ -23,10 +23,10 @@ from recorder import HOST_OPERATORS, OperatorRecorder
 
 from accurate_rcnn import UserError, collate_examples
 from accurate_rcnn.backends import load_backend
-from accurate_rcnn.graphs.buckets import Bucket, allocate_batch, load_batch
 from accurate_rcnn.modeling.adapters.examples import convert_to_examples
-from accurate_rcnn.modeling.mask_head import resample_masks
-from accurate_rcnn.structures import PaddedDetections
+from accurate_rcnn.modeling.roi_heads.mask_head import resample_masks
+from accurate_rcnn.runtime.graphs.buckets import Bucket, allocate_batch, load_batch
+from accurate_rcnn.structures.padded import PaddedDetections
 
 # The interpreter is too slow for whole models.
 EXECUTORS = [

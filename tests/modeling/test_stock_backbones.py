@@ -15,8 +15,8 @@ from accurate_rcnn.engine.configuration import resolve_training_config
 from accurate_rcnn.engine.optimizer import build_optimizer
 from accurate_rcnn.modeling import DeformableFPN, build_deformable_fpn
 from accurate_rcnn.modeling.build import build_model
-from accurate_rcnn.modeling.fpn import can_ignore_margin
-from accurate_rcnn.structures import PaddedDetections
+from accurate_rcnn.runtime.bottom_up import can_ignore_margin
+from accurate_rcnn.structures.padded import PaddedDetections
 
 
 def build_regnet(cfg, _input_shape):

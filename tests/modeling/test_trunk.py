@@ -29,7 +29,7 @@ from accurate_rcnn.checkpoint import load_weights, read_checkpoint, write_checkp
 from accurate_rcnn.engine.recipe import get_default_config_name
 from accurate_rcnn.errors import UserError
 from accurate_rcnn.modeling.build import build_model
-from accurate_rcnn.modeling.direct_classifier import combine_scores
+from accurate_rcnn.modeling.roi_heads.direct_classifier import combine_scores
 from accurate_rcnn.ops.jitter import sample_jittered_boxes
 
 CAFFE2_PREPROCESSING = {

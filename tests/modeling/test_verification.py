@@ -11,8 +11,8 @@ from models import ADAPTIVE_POOLING, CASCADE, flatten_gradients, make_examples, 
 from accurate_rcnn import UserError, collate_examples
 from accurate_rcnn.backends import Backend, BackendSelector, load_backend, selection
 from accurate_rcnn.backends.sampler import Sampler
-from accurate_rcnn.modeling import comparison
-from accurate_rcnn.modeling.verification import verify_backend
+from accurate_rcnn.runtime import comparison
+from accurate_rcnn.runtime.verification import verify_backend
 
 
 class Correct(Backend):

@@ -8,9 +8,9 @@ from browser import MARKUP_NAME, PARAMETRIZE_LOADERS, assert_is_static
 from helpers import CLASSES, load_json, run_cli, run_failing_cli
 
 from accurate_rcnn.checkpoint import amend_checkpoint, read_checkpoint
-from accurate_rcnn.data.history import compute_image_keys
-from accurate_rcnn.data.reading import read_dataset
+from accurate_rcnn.data.reading.dataset import read_dataset
 from accurate_rcnn.data.records import Split
+from accurate_rcnn.data.splits.history import compute_image_keys
 from accurate_rcnn.evaluation.comparison import compare_evaluations
 from accurate_rcnn.evaluation.detections import Detections
 from accurate_rcnn.evaluation.scoring import Evaluation

@@ -7,7 +7,7 @@ from detectron2.data import MetadataCatalog
 
 from ...config import flatten_config, load_config, read_config_files
 from ...errors import UserError
-from ...log import logger
+from ...utils.log import logger
 from .base import ZOO_AUTHOR, Conversion, Weights, WeightsFile
 from .resnet import get_zoo_preprocessing, infer_resnet_config
 

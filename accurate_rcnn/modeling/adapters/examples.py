@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 
-from ...structures import PaddedBatch
+from ...structures.padded import PaddedBatch
 from .masks import BoxMasks
 
 

@@ -8,7 +8,7 @@ from detectron2.modeling import FastRCNNOutputLayers
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ...structures import pad_tensors, pad_with_flags
+from ...structures.padded import pad_tensors, pad_with_flags
 
 # Class logits and box deltas, as in stock; with a quality head, its logits follow.
 Predictions = Sequence[Tensor]

@@ -10,7 +10,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ...ops.pasting import MaskPatch, paste_masks, paste_masks_locally
-from ...transfer import HostCopy
+from ...utils.transfer import HostCopy
 
 _PIXELS_PER_CHUNK = 2**26  # bounds the GPU memory of pasting
 

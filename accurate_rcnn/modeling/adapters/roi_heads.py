@@ -9,8 +9,8 @@ from detectron2.modeling.roi_heads import CascadeROIHeads
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ...structures import pad_gt_boxes, pad_tensors, pad_with_flags
-from ..canvas import FeaturePyramid
+from ...layers.canvas import FeaturePyramid
+from ...structures.padded import pad_gt_boxes, pad_tensors, pad_with_flags
 
 
 class ROIHeadsAdapter(StandardROIHeads):

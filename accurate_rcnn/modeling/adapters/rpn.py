@@ -5,9 +5,9 @@ from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
-from ...structures import pad_gt_boxes, pad_tensors
-from ..canvas import FeaturePyramid
-from ..introspection import can_run_padded
+from ...layers.canvas import FeaturePyramid
+from ...runtime.capabilities import can_run_padded
+from ...structures.padded import pad_gt_boxes, pad_tensors
 from ..matcher import EIoUMatcher
 
 

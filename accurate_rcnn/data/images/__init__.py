@@ -1,0 +1,1 @@
+"""Decoding, pixel ranges and the comparison of images."""

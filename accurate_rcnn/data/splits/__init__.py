@@ -1,0 +1,1 @@
+"""The images that a run trains on, holds out and recognises later."""

@@ -1,0 +1,1 @@
+"""The trainer's step, hooks and state."""

@@ -1,0 +1,1 @@
+"""The deformable FPN and its bottom-up networks."""

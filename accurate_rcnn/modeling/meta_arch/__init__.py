@@ -1,0 +1,1 @@
+"""Whole detectors on padded tensors."""

@@ -1,0 +1,1 @@
+"""Anchors and the region proposal network."""

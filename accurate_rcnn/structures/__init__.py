@@ -1,0 +1,1 @@
+"""The padded tensors and limits that the model's stages exchange."""

@@ -1,0 +1,1 @@
+"""Files, logging and transfers, which know nothing about detection."""
