@@ -49,7 +49,7 @@ class Checkpoint:
     held_out: list[str] = field(default_factory=list)  # digests of the held-out images
     trained_on: Tensor | None = None  # keys of its own and its warm starts' training images
     score: float | None = None  # box AP in validation
-    int8_ranges: dict[str, Tensor] | None = None  # see modeling/deploy.py
+    int8_ranges: dict[str, Tensor] | None = None  # see runtime/deployment.py
     int8_loss: float | None = None  # the AP that int8 lost against fp32, if it was measured
     trainer: dict[str, Any] | None = None  # what a resumed run needs
 

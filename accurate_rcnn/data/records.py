@@ -34,7 +34,7 @@ class Record(TypedDict):
     height: int
     annotations: list[Annotation]
     digest: NotRequired[str]  # of the image file's bytes
-    fingerprint: NotRequired[bytes]  # of its pixels; see fingerprints.py
+    fingerprint: NotRequired[bytes]  # of its pixels; see images/fingerprints.py
     preview: NotRequired[bytes]  # 16x16 grey pixels
     encoding: NotRequired[int]  # a checksum of the file's format and JPEG quantization tables
     is_draft: NotRequired[bool]  # whether its labels are a model's, and nobody has edited them
