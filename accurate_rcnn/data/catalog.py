@@ -1,12 +1,10 @@
 """Data set names in a config: Detectron2's registered ones, and `DIRECTORY:SPLIT`."""
 
-import copy
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -16,7 +14,7 @@ from ..errors import UserError
 from .paths import infer_split, parse_split_name
 from .reading.dataset import read_coco_labels, read_dataset
 from .reading.merging import merge_datasets, split_paths
-from .records import XYXY_ABS, Dataset, Split, assign_category_ids, normalize_id
+from .records import XYXY_ABS, Dataset, Record, Split, assign_category_ids, normalize_id
 from .splits.access import build_split, select_split
 from .splits.history import NO_HISTORY, History
 from .splits.preparation import (
@@ -27,9 +25,30 @@ from .splits.preparation import (
 )
 
 
+class Splits(NamedTuple):
+    """The data of DATASETS.TRAIN and DATASETS.TEST."""
+
+    train: list[Split]
+    test: list[Split]
+
+
+class _SplitLoader(NamedTuple):
+    """Our entry in `DatasetCatalog`, where Detectron2's hooks look up a name's records."""
+
+    split: Split
+
+    def __call__(self) -> list[Record]:
+        return list(self.split.records)
+
+
+def _find_own_split(name: str) -> Split | None:
+    loader = DatasetCatalog.data.get(name)
+    return loader.split if isinstance(loader, _SplitLoader) else None
+
+
 def parse_name(name: str) -> tuple[str, str] | None:
     """Return both parts of `DIRECTORY:SPLIT`, or None for a name that the user registered."""
-    if name in DatasetCatalog and not hasattr(MetadataCatalog.get(name), "accurate_rcnn_split"):
+    if name in DatasetCatalog and not _find_own_split(name):
         return None
     path, _, split = name.rpartition(":")
     if not path or Path(name).exists():
@@ -63,9 +82,8 @@ def read_datasets(
     splits_by_path: dict[str, set[str]] = {}
     for name in [*training_names, *test_names]:
         if parsed := parse_name(name):
-            splits_by_path.setdefault(parsed[0], set()).add(
-                parse_split_name(parsed[1]) or parsed[1]
-            )
+            path, split = parsed
+            splits_by_path.setdefault(path, set()).add(parse_split_name(split) or split)
         elif classes:
             raise UserError(f"DATASETS.CLASSES applies to directories, and {name} is registered.")
     all_sources = [
@@ -112,8 +130,8 @@ def register_split(name: str, split: Split) -> None:
     """Register `split` as `name` in Detectron2's catalogs, replacing any earlier entry."""
     DatasetCatalog.pop(name, None)
     MetadataCatalog.pop(name, None)
-    DatasetCatalog.register(name, partial(copy.copy, split.records))
-    MetadataCatalog.get(name).set(thing_classes=split.classes, accurate_rcnn_split=split)
+    DatasetCatalog.register(name, _SplitLoader(split))
+    MetadataCatalog.get(name).set(thing_classes=split.classes)
     if names := split.keypoint_names:
         flip_map = [
             (x, other) for x in names if (other := _to_right_side(x)) != x and other in names
@@ -133,13 +151,18 @@ def list_class_name_candidates(cfg: CfgNode) -> list[list[str] | None]:
     return [cfg.MODEL.ROI_HEADS.CLASS_NAMES, *trained_on]
 
 
+def load_splits(cfg: CfgNode) -> Splits:
+    """Return the data that `cfg` names. Code below the trainer takes it as a value."""
+    return Splits(*([*map(load_split, names)] for names in (cfg.DATASETS.TRAIN, cfg.DATASETS.TEST)))
+
+
 def load_split(name: str) -> Split:
     """Return the data set `name`: a registered one, or `DIRECTORY:SPLIT`, which is read once."""
     if name not in DatasetCatalog:
         register_datasets([name], [], read_datasets([name], []))
-    metadata = MetadataCatalog.get(name)
-    if split := metadata.get("accurate_rcnn_split"):
+    if split := _find_own_split(name):
         return split
+    metadata = MetadataCatalog.get(name)
     try:
         return (
             _load_voc(name, metadata) if metadata.get("year") else _load_registered(name, metadata)
@@ -195,7 +218,7 @@ def load_ground_truth(name: str) -> Split:
     `area` that decides whether an object is small, medium or large."""
     split, metadata = load_split(name), MetadataCatalog.get(name)
     # Our own splits are complete. Their `json_file` is an export for stock's evaluator.
-    if metadata.get("accurate_rcnn_split") or not Path(metadata.get("json_file") or "").is_file():
+    if _find_own_split(name) or not Path(metadata.get("json_file") or "").is_file():
         return split
     annotated_split = build_split(read_coco_labels(Path(metadata.json_file)), "all").with_classes(
         split.classes

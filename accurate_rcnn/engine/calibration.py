@@ -8,7 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..checkpoint import Checkpoint, amend_checkpoint, read_checkpoint
-from ..data.catalog import load_split
+from ..data.catalog import Splits
 from ..data.images.decoding import read_record_image
 from ..data.mapper import Mapper
 from ..data.records import Record, Split, get_training_annotations
@@ -26,15 +26,12 @@ COMPARISON_SECONDS = 30
 _MIN_IMAGE_COUNT = 8
 
 
-def calibrate_run(cfg: CfgNode, directory: RunDirectory) -> None:
+def calibrate_run(cfg: CfgNode, splits: Splits, directory: RunDirectory) -> None:
     """Calibrate the final and the best model, on the device that trained them."""
     if cfg.MODEL.PRECISION == "fp32" or cfg.MODEL.META_ARCHITECTURE != "AccurateRCNN":
         return
     classes = cfg.MODEL.ROI_HEADS.CLASS_NAMES
-    train, *tests = (
-        load_split(name).with_classes(classes)
-        for name in (cfg.DATASETS.TRAIN[0], *cfg.DATASETS.TEST[:1])
-    )
+    train, *tests = (split.with_classes(classes) for split in (splits.train[0], *splits.test[:1]))
     # Validation images come first, and training images follow if there are too few.
     records = [
         record

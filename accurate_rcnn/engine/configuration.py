@@ -20,10 +20,10 @@ from ..config import (
     read_config_files,
     resolve_config,
 )
-from ..data.catalog import list_class_name_candidates, load_split
+from ..data.catalog import Splits, list_class_name_candidates, load_split
 from ..errors import UserError
 from ..runtime.bottom_up import get_backbone_preprocessing
-from .datasets import build_test_data_layer, build_training_data_layers, check_test_sets
+from .datasets import build_test_data_layer, build_training_data_layers
 
 
 def copy_with_sources(cfg: CfgNode) -> CfgNode:
@@ -42,11 +42,12 @@ def copy_with_sources(cfg: CfgNode) -> CfgNode:
 
 def resolve_training_config(
     cfg: CfgNode,
+    splits: Splits,
     world_size: int,
     weights_layers: Sequence[Layer] = (),
     further_layers: Sequence[Layer] = (),
 ) -> CfgNode:
-    """Return the frozen config of a run whose data is registered.
+    """Return the frozen config of a run on `splits`.
 
     Args:
         cfg: the defaults, the recipe and the user's values.
@@ -60,7 +61,8 @@ def resolve_training_config(
 
     machine = Source(Origin.MACHINE, f"scaled to {world_size} processes")
     backbone_layer = Layer(Source(Origin.WEIGHTS, "the backbone"), _get_default_preprocessing)
-    layers = [*weights_layers, backbone_layer, *build_training_data_layers(cfg), *further_layers]
+    data_layers = build_training_data_layers(cfg, splits.train)
+    layers = [*weights_layers, backbone_layer, *data_layers, *further_layers]
     cfg = resolve_config(cfg, [*layers, Layer(machine, scale_to_world_size, is_required=True)])
     if cfg.MODEL.PRECISION == "int8":
         raise UserError("MODEL.PRECISION int8 is for inference. Train with auto.")
@@ -71,7 +73,8 @@ def resolve_training_config(
         raise UserError("SOLVER.EARLY_STOP_PATIENCE needs DATASETS.TEST and TEST.EVAL_PERIOD.")
     if cfg.INPUT.COPY_PASTE and not cfg.MODEL.MASK_ON:
         raise UserError("INPUT.COPY_PASTE needs data with masks, and MODEL.MASK_ON True.")
-    check_test_sets(cfg)
+    for split in splits.test:
+        split.require_shared_classes(cfg.MODEL.ROI_HEADS.CLASS_NAMES)
     return cfg
 
 
@@ -83,10 +86,10 @@ def _get_default_preprocessing(cfg: CfgNode) -> dict[str, Any]:
 
 def resolve_evaluation_config(cfg: CfgNode, checkpoint: Checkpoint) -> CfgNode:
     """Return the frozen config that scores `checkpoint` on the registered `DATASETS.TEST`."""
-    candidates = [*list_class_name_candidates(cfg), load_split(cfg.DATASETS.TEST[0]).classes]
-    source = Source(Origin.WEIGHTS, checkpoint.path.name)
-    class_layer = build_class_layer(get_class_names(checkpoint, candidates), source)
-    layers = [*build_weights_layers(checkpoint), class_layer, build_test_data_layer()]
-    cfg = resolve_config(cfg, layers)
-    check_test_sets(cfg)
-    return cfg
+    splits = list(map(load_split, cfg.DATASETS.TEST))
+    class_names = get_class_names(checkpoint, [*list_class_name_candidates(cfg), splits[0].classes])
+    for split in splits:
+        split.require_shared_classes(class_names)
+    class_layer = build_class_layer(class_names, Source(Origin.WEIGHTS, checkpoint.path.name))
+    layers = [*build_weights_layers(checkpoint), class_layer, build_test_data_layer(splits)]
+    return resolve_config(cfg, layers)

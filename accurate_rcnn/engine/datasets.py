@@ -6,11 +6,11 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data.build import filter_images_with_few_keypoints
-from detectron2.utils import comm
 
 from ..checkpoint import Checkpoint, build_class_layer
 from ..config import OVERRIDE, Layer, Origin, Source, get_sources, merge_values
 from ..data.catalog import (
+    Splits,
     load_split,
     parse_name,
     read_datasets,
@@ -21,6 +21,7 @@ from ..data.problem_types import ProblemType
 from ..data.records import (
     Dataset,
     Record,
+    Split,
     compute_detection_limit,
     get_pixel_range,
     get_training_annotations,
@@ -85,11 +86,11 @@ def log_problems(datasets: Datasets) -> None:
             logger.info("\n".join([f"In {path}:", *describe_problems(problems, 3)]))
 
 
-def build_training_data_layers(cfg: CfgNode) -> list[Layer]:
-    """Return the layers for the classes, keypoints and pixel range of the registered data."""
-    if not cfg.DATASETS.TRAIN:
+def build_training_data_layers(cfg: CfgNode, splits: list[Split]) -> list[Layer]:
+    """Return the layers for the classes, keypoints and pixel range of the training `splits`."""
+    if not splits:
         raise UserError("DATASETS.TRAIN is empty. Give a registered name or DIRECTORY:SPLIT.")
-    splits, class_names = [load_split(name) for name in cfg.DATASETS.TRAIN], list[str]()
+    class_names: list[str] = []
     for split in splits:
         spellings = match_spellings(split.classes, class_names)
         class_names = list(dict.fromkeys([*class_names, *spellings.values()]))
@@ -108,15 +109,12 @@ def build_training_data_layers(cfg: CfgNode) -> list[Layer]:
     return [build_class_layer(class_names, source), Layer(source, compute_values)]
 
 
-def build_test_data_layer() -> Layer:
+def build_test_data_layer(splits: list[Split]) -> Layer:
     """Return the layer that allows enough detections for the most crowded test image or tile."""
 
     def compute_values(cfg: CfgNode) -> dict[str, Any]:
-        limits = (
-            compute_detection_limit(split_into_tiles(load_split(name).records, cfg.INPUT.TILE_SIZE))
-            for name in cfg.DATASETS.TEST
-        )
-        limit = max(limits, default=0)
+        tiles = (split_into_tiles(split.records, cfg.INPUT.TILE_SIZE) for split in splits)
+        limit = max(map(compute_detection_limit, tiles), default=0)
         is_too_low = limit > cfg.TEST.DETECTIONS_PER_IMAGE and _LIMIT_KEY not in get_sources(cfg)
         return {_LIMIT_KEY: limit} if is_too_low else {}
 
@@ -129,28 +127,22 @@ def relabel_registered_splits(names: Iterable[str], cfg: CfgNode) -> None:
         register_split(name, load_split(name).with_classes(cfg.MODEL.ROI_HEADS.CLASS_NAMES))
 
 
-def check_test_sets(cfg: CfgNode) -> None:
-    """Fail now rather than after training."""
-    for name in cfg.DATASETS.TEST:
-        load_split(name).require_shared_classes(cfg.MODEL.ROI_HEADS.CLASS_NAMES)
-
-
-def check_training_sets(cfg: CfgNode) -> History:
-    """Check that `DATASETS.TRAIN` has what `cfg` trains, and return the new model's history."""
-    splits = list(map(load_split, cfg.DATASETS.TRAIN))
+def check_training_sets(cfg: CfgNode, splits: list[Split]) -> None:
+    """Raise a UserError unless `splits` have the masks and keypoints that `cfg` trains."""
     records, name = [record for split in splits for record in split.records], splits[0].name
     if cfg.MODEL.MASK_ON and not has_masks(records):
         raise UserError(f"{name} has no masks. Set MODEL.MASK_ON False.")
     if cfg.MODEL.KEYPOINT_ON and not all(split.keypoint_names for split in splits):
         raise UserError(f"{name} names no keypoints. Set MODEL.KEYPOINT_ON False.")
-    if not comm.is_main_process():  # which alone writes checkpoints
-        return NO_HISTORY
-    history = History([x["digest"] for x in get_held_out_records(cfg)], compute_image_keys(splits))
-    for split in map(load_split, cfg.DATASETS.TEST):
-        trained_records = compress(
-            split.records, history.find_trained(split.records, split.classes)
-        )
-        if paths := [record["file_name"] for record in trained_records]:
+
+
+def build_history(splits: Splits) -> History:
+    """Return the history of a model that trains on `splits`, and log any leak into its tests."""
+    held_out = [record["digest"] for record in list_held_out_records(splits.test)]
+    history = History(held_out, compute_image_keys(splits.train))
+    for split in splits.test:
+        is_trained = history.find_trained(split.records, split.classes)
+        if paths := [record["file_name"] for record in compress(split.records, is_trained)]:
             logger.info(
                 f"Scores on {split.name} will be too high: {len(paths):,} of its images are "
                 f"trained on ({format_names(paths, 3)})."
@@ -158,16 +150,8 @@ def check_training_sets(cfg: CfgNode) -> History:
     return history
 
 
-def get_held_out_records(cfg: CfgNode) -> list[Record]:
-    """Return the records of `DATASETS.TEST` that were held out of the training images."""
-    splits = [split for split in map(load_split, cfg.DATASETS.TEST) if split.is_held_out]
-    return [record for split in splits for record in split.records]
-
-
-def list_training_digests(cfg: CfgNode) -> list[str]:
-    """Return the digests of the images of `DATASETS.TRAIN`. Registered data sets have none."""
-    splits = map(load_split, filter(parse_name, cfg.DATASETS.TRAIN))
-    return [record["digest"] for split in splits for record in split.records]
+def list_held_out_records(splits: list[Split]) -> list[Record]:
+    return [record for split in splits if split.is_held_out for record in split.records]
 
 
 def get_training_records(cfg: CfgNode) -> list[Record]:

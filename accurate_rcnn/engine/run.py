@@ -25,7 +25,7 @@ from ..config import (
     merge_values,
     validate_config,
 )
-from ..data.catalog import read_datasets, register_datasets
+from ..data.catalog import load_splits, read_datasets, register_datasets
 from ..data.checks.summary import summarize_dataset
 from ..errors import UserError, report_out_of_memory
 from ..evaluation.operating_point import require_scores_down_to
@@ -102,8 +102,9 @@ def train(
             layers = (
                 build_weights_layers(checkpoint, warm_start=not last_path) if checkpoint else []
             )
-            further_layers = [*recipe_layers, build_test_data_layer()]
-            cfg = resolve_training_config(cfg, cluster.world_size, layers, further_layers)
+            splits = load_splits(cfg)
+            further_layers = [*recipe_layers, build_test_data_layer(splits.test)]
+            cfg = resolve_training_config(cfg, splits, cluster.world_size, layers, further_layers)
             if checkpoint and last_path:
                 require_resumable(checkpoint, cfg)
             is_finished = last_path == directory.final
@@ -115,7 +116,7 @@ def train(
                 return
             if describe_run:
                 logger.info(describe_run(cfg, datasets))
-        del checkpoint, layers  # the ranks read the weights themselves
+        del checkpoint, layers, splits  # the ranks read the weights themselves
         if cluster.is_first and not last_path:
             directory.clear_failed_start()
         job = partial(
@@ -184,7 +185,7 @@ def _publish_best_model(trainer: Trainer) -> None:
     can_calibrate = not trainer.budget or trainer.budget.can_calibrate(is_scored_again)
     if comm.is_main_process():
         if can_calibrate:
-            calibrate_run(cfg, directory)
+            calibrate_run(cfg, load_splits(cfg), directory)
         else:
             logger.info("The time budget leaves no time to calibrate int8.")
         checkpoint = replace(read_checkpoint(directory.path), trainer=None)

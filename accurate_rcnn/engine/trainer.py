@@ -15,7 +15,7 @@ from detectron2.utils.logger import setup_logger
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import nn
 
-from ..checkpoint import load_weights, read_checkpoint
+from ..checkpoint import Checkpoint, load_weights, read_checkpoint
 from ..config import (
     Layer,
     Origin,
@@ -25,9 +25,10 @@ from ..config import (
     is_resolved,
     resolve_config,
 )
-from ..data.catalog import load_split, register_datasets
+from ..data.catalog import Splits, load_split, load_splits, register_datasets
 from ..data.loader import TrainingBatches, as_loader_error, build_evaluation_loader
 from ..data.mapper import Mapper
+from ..data.splits.history import NO_HISTORY, History
 from ..errors import UserError
 from ..evaluation.scoring import Evaluation
 from ..modeling.build import build_model, require_effective_switches
@@ -72,19 +73,31 @@ class Trainer(DefaultTrainer):
         if comm.is_main_process():  # so that they are not read as data
             names = [x for x in (*LOG_NAMES, "inference") if not (self.directory.path / x).exists()]
             claim_paths(self.directory.path, names)
-        self._register_datasets(cfg, datasets)
+        names = {*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST}
+        # Whether the run is resumed is not known until `resume_or_load`.
+        self._reads_data = datasets is None and not (
+            is_resolved(cfg) and names <= {*DatasetCatalog}
+        )
+        if self._reads_data:
+            source, checkpoint = self.directory.find_last_checkpoint() or cfg.MODEL.WEIGHTS, None
+            with suppress(UserError):  # `resume_or_load` reports it
+                checkpoint = read_checkpoint(source) if source else None
+            data.log_problems(datasets := data.read_config_datasets(cfg, checkpoint, False))
+        if datasets is not None:
+            register_datasets(cfg.DATASETS.TRAIN, cfg.DATASETS.TEST, datasets)
         seed = {"SEED": int(comm.shared_random_seed())} if cfg.SEED < 0 else {}
         layers = [Layer(Source(Origin.MACHINE, "random"), lambda _: seed, is_required=True)]
-        cfg = resolve_training_config(cfg, comm.get_world_size(), further_layers=layers)
-        history = data.check_training_sets(cfg)
-        data.relabel_registered_splits([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], cfg)
+        splits = load_splits(cfg)
+        cfg = resolve_training_config(cfg, splits, comm.get_world_size(), further_layers=layers)
+        history = self._adopt_splits(cfg, splits)
+        del splits  # the loader keeps its own copy of the training records
         seed_all_rng(cfg.SEED)
         configure_allocator()
 
         self.completed_step_count, self.best, self.interrupts = 0, BestScore(), Interrupts()
         self.results: dict[str, Any] = {}
         self.evaluations: list[Evaluation] = []  # of the last validation, on the main process
-        self.budget = TimeBudget(cfg) if cfg.SOLVER.MAX_MINUTES else None
+        self.budget = TimeBudget(cfg, self.test_splits) if cfg.SOLVER.MAX_MINUTES else None
         # `DefaultTrainer.__init__` fixes the classes of the step and the checkpointer, and its DDP
         # wrapper needs a GPU. These are its statements, with ours in their place.
         super(DefaultTrainer, self).__init__()
@@ -100,18 +113,24 @@ class Trainer(DefaultTrainer):
         testing.require_augmentable(cfg, model)
         self.average = WeightAverage(model, cfg.SOLVER.EMA_DECAY)
 
-    def _register_datasets(self, cfg: CfgNode, datasets: data.Datasets | None) -> None:
-        names = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
-        if datasets is None:
-            if is_resolved(cfg) and set(names) <= set(DatasetCatalog):
-                return
-            last_path, checkpoint = self.directory.find_last_checkpoint(), None
-            source = last_path or cfg.MODEL.WEIGHTS
-            with suppress(UserError):  # `resume_or_load` reports it
-                checkpoint = read_checkpoint(source) if source else None
-            datasets = data.read_config_datasets(cfg, checkpoint, bool(last_path))
-            data.log_problems(datasets)
-        register_datasets(cfg.DATASETS.TRAIN, cfg.DATASETS.TEST, datasets)
+    def _adopt_splits(self, cfg: CfgNode, splits: Splits) -> History:
+        """Keep what validation and checkpoints need of `splits`, and return the model's history."""
+        data.check_training_sets(cfg, splits.train)
+        data.relabel_registered_splits([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], cfg)
+        self.test_splits = splits.test
+        records = (record for split in splits.train for record in split.records)
+        self._image_digests = [record["digest"] for record in records if "digest" in record]
+        return data.build_history(splits) if comm.is_main_process() else NO_HISTORY
+
+    def _restore_images(self, checkpoint: Checkpoint, digests: list[str]) -> None:
+        """Train on the images that the run of `checkpoint` started with, which have `digests`."""
+        if self._reads_data and self._image_digests and digests != self._image_digests:
+            data.log_problems(datasets := data.read_config_datasets(self.cfg, checkpoint, True))
+            register_datasets(self.cfg.DATASETS.TRAIN, self.cfg.DATASETS.TEST, datasets)
+            self.checkpointer.history = self._adopt_splits(self.cfg, load_splits(self.cfg))
+            self.data_loader = self.build_train_loader(self.cfg)
+        if missing := set(digests).difference(self._image_digests):
+            logger.info(f"{len(missing):,} of the run's training images are missing or changed.")
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
@@ -172,10 +191,9 @@ class Trainer(DefaultTrainer):
             return
         state = require_resumable(checkpoint := read_checkpoint(path), self.cfg)
         load_weights(unwrap_model(self.model), checkpoint)
+        self._restore_images(checkpoint, state.get("image_digests", []))
         self.checkpointer.inherit_history(checkpoint)
         self.load_state_dict(state)
-        if missing := set(state.get("image_digests", ())) - {*data.list_training_digests(self.cfg)}:
-            logger.info(f"{len(missing):,} of the run's training images are missing or changed.")
         stored = flatten_config(build_config_from_overrides(checkpoint.config or {}))
         values = {key: stored[key] for key in ("SEED", "INPUT.PIXEL_RANGE")}
         if values != {"SEED": self.cfg.SEED, "INPUT.PIXEL_RANGE": self.cfg.INPUT.PIXEL_RANGE}:
@@ -191,7 +209,7 @@ class Trainer(DefaultTrainer):
             "iteration": self.completed_step_count - 1,
             "optimizer": export_moments(self.optimizer, unwrap_model(self.model)),
             "grad_scaler": scaler.state_dict() if scaler else {},
-            "image_digests": data.list_training_digests(self.cfg),
+            "image_digests": self._image_digests,
             "best": asdict(self.best),
             "raw_weights": self.average.export_raw_weights(),
             "budget": self.budget and self.budget.state_dict(),
@@ -221,7 +239,7 @@ class Trainer(DefaultTrainer):
     def train(self) -> dict[str, Any]:
         """Train and save `model_final.pth`. Return its results, on the main process."""
         if comm.is_main_process():
-            self.directory.write_held_out(data.get_held_out_records(self.cfg))
+            self.directory.write_held_out(data.list_held_out_records(self.test_splits))
         with handle_stop_signals(self.interrupts.handle):
             try:
                 self._run_loop()

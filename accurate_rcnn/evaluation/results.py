@@ -38,7 +38,7 @@ def write_results(path: Path, split: Split, detections: list[Detections]) -> Non
                     "image_id": record["image_id"],
                     "category_id": id_by_name[name],
                 }
-                result |= {"bbox": box.round(3).tolist(), "score": round(float(score), 7)}
+                result |= {"bbox": box.round(5).tolist(), "score": round(float(score), 7)}
                 if image_detections.keypoints is not None:
                     result["keypoints"] = (
                         (image_detections.keypoints[index] - (0.5, 0.5, 0)).ravel().tolist()

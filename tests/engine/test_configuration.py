@@ -146,7 +146,7 @@ def test_a_refused_resume_changes_no_file(trained, tmp_path, capsys):
         }
 
     run = shutil.copytree(trained, tmp_path / "run")
-    write_coco(tmp_path / "data", 6, seed=7, classes=["cat", "dog"])
+    write_coco(tmp_path / "data", 6, seed=1, classes=["cat", "dog"])
     expected = read_files()
     words = "train", "--data", tmp_path / "data", "--output", run, "--resume", "--epochs", 999
     assert "has the classes red, green" in run_failing_cli(capsys, *words)

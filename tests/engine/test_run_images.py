@@ -4,8 +4,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import load_json, run_cli, run_failing_cli, train_two_steps
+from detectron2.data import DatasetCatalog
+from helpers import build_tiny_config, load_json, run_cli, run_failing_cli, train_two_steps
 from scenes import draw_fixture, write_example
+
+from accurate_rcnn import Trainer
 
 RESULTS_NAME = "inference/coco_instances_results.json"
 
@@ -54,6 +57,16 @@ def test_a_resumed_run_keeps_its_images(directory, version):
     if version != "0.3.0":  # which recorded only the held-out images
         write_exposures(directory / "data", range(30, 35))
     assert resume(directory) == {"train": 24, "val": 6}
+
+
+@pytest.mark.parametrize(("is_resumed", "expected_count"), [(True, 24), (False, 32)])
+def test_a_trainer_keeps_a_runs_images_only_if_it_resumes(directory, is_resumed, expected_count):
+    write_exposures(data := directory / "data", range(30, 40))
+    names = "DATASETS.TRAIN", f"{data}:train", "DATASETS.TEST", f"{data}:val"
+    trainer = Trainer(build_tiny_config(*names, "OUTPUT_DIR", directory / "run"))
+    trainer.resume_or_load(is_resumed)
+    assert len(trainer.checkpointer.history.trained_on) == expected_count
+    assert len(DatasetCatalog.get(f"{data}:train")) == expected_count
 
 
 def test_resuming_on_other_images_is_refused(directory, capsys):

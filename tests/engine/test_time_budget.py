@@ -9,6 +9,7 @@ from helpers import TINY, build_tiny_config, write_coco
 import accurate_rcnn
 from accurate_rcnn import Trainer
 from accurate_rcnn.checkpoint import read_checkpoint
+from accurate_rcnn.data.catalog import load_splits
 from accurate_rcnn.engine.training import time_budget
 
 
@@ -23,8 +24,10 @@ def clock(monkeypatch):
 def simulate_run(clock, data, step_seconds, validation_seconds, *overrides):
     """Return each step's position in the schedule, and the number of validations."""
     solver = "SOLVER.MAX_MINUTES", 10, "SOLVER.MAX_ITER", 100_000, "SOLVER.WARMUP_ITERS", 100
-    cfg = build_tiny_config("DATASETS.TEST", f"{data}:val", *solver, *overrides)
-    budget, positions, validation_count = time_budget.TimeBudget(cfg), [], 0
+    cfg = build_tiny_config(
+        "DATASETS.TRAIN", (), "DATASETS.TEST", f"{data}:val", *solver, *overrides
+    )
+    budget, positions, validation_count = time_budget.TimeBudget(cfg, load_splits(cfg).test), [], 0
     clock.now += 20  # reading the data and building the model
     while budget.remaining_step_count:
         positions.append(budget.position)

@@ -11,6 +11,7 @@ from models import assert_same_padded_detections, make_examples, make_model, to_
 
 from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.checkpoint import build_weights_layers, load_weights, read_checkpoint
+from accurate_rcnn.data.catalog import load_splits
 from accurate_rcnn.engine.configuration import resolve_training_config
 from accurate_rcnn.engine.optimizer import build_optimizer
 from accurate_rcnn.modeling import DeformableFPN, build_deformable_fpn
@@ -133,7 +134,8 @@ def test_a_backbones_declarations_replace_the_defaults(data, tmp_path, monkeypat
     settings = {"MODEL.BACKBONE.NAME": "Declaring", "DATASETS.TRAIN": f"{data}:train"}
     settings |= {"SOLVER.LAYER_LR_DECAY": 0.5, "MODEL.WEIGHTS": path if has_file else ""}
     layers = build_weights_layers(read_checkpoint(path), warm_start=True) if has_file else []
-    cfg = resolve_training_config(build_tiny_config(*to_overrides(settings)), 1, layers)
+    cfg = build_tiny_config(*to_overrides(settings))
+    cfg = resolve_training_config(cfg, load_splits(cfg), 1, layers)
     assert cfg.MODEL.PIXEL_STD == [255.0] * 3
     load_weights(model := build_model(cfg), read_checkpoint(path), warm_start=True)
     weight = model.backbone.bottom_up.stem.conv1.weight

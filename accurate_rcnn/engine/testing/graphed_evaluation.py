@@ -9,7 +9,6 @@ from detectron2.evaluation import print_csv_format
 from detectron2.evaluation.evaluator import inference_context
 from detectron2.utils import comm
 
-from ...data.catalog import load_split
 from ...data.images.decoding import read_record_image
 from ...data.loader import select_rank_records, show_evaluation_progress
 from ...data.prefetch import map_prefetched
@@ -34,16 +33,14 @@ def run_graphed_test(
         if not predictor.graphs.is_usable():
             return None
         results = {
-            name: _score_split(cfg, predictor, name, evaluator)
+            name: _score_split(cfg, predictor, evaluator)
             for name, evaluator in zip(cfg.DATASETS.TEST, evaluators)
         }
     return next(iter(results.values())) if len(results) == 1 else results
 
 
-def _score_split(
-    cfg: CfgNode, predictor: Predictor, name: str, evaluator: Evaluator
-) -> dict[str, Any]:
-    records = sorted(select_rank_records(load_split(name).records), key=_get_shape_order)
+def _score_split(cfg: CfgNode, predictor: Predictor, evaluator: Evaluator) -> dict[str, Any]:
+    records = sorted(select_rank_records(evaluator.split.records), key=_get_shape_order)
     images = map_prefetched(
         partial(read_record_image, pixel_range=cfg.INPUT.PIXEL_RANGE), records, predictor.batch_size
     )

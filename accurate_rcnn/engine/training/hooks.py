@@ -77,7 +77,9 @@ class Validation(HookBase):
                     torch.distributed.broadcast(statistic, 0)
         with trainer.interrupts.raise_immediately():
             trainer.results, trainer.evaluations = trainer.evaluate(trainer.cfg, trainer.model)
-            loss = compute_validation_loss(trainer.cfg, unwrap_model(trainer.model))
+            loss = compute_validation_loss(
+                trainer.cfg, unwrap_model(trainer.model), trainer.test_splits[0]
+            )
         scalars = flatten_results_dict(trainer.results) | {"validation_loss": loss}
         # NaN is not JSON, and marks a score without ground truth.
         scalars = {name: value for name, value in scalars.items() if value == value}

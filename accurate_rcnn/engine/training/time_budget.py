@@ -3,14 +3,14 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from ...data.catalog import load_split
+from ...data.records import Split
 from ...inference.tiles import count_passes
 from ..calibration import COMPARISON_SECONDS, RANGE_IMAGE_COUNT
 from .validation import LOSS_IMAGE_COUNT
@@ -42,7 +42,7 @@ class TimeBudget:
         is_validation_due: whether an intermediate validation should run now.
     """
 
-    def __init__(self, cfg: CfgNode) -> None:
+    def __init__(self, cfg: CfgNode, test_splits: Sequence[Split]) -> None:
         self.cfg, self.seconds = cfg, 60 * cfg.SOLVER.MAX_MINUTES
         self.start_time, self.position = time.monotonic(), 0.0
         self.remaining_step_count: float = cfg.SOLVER.MAX_ITER
@@ -53,7 +53,7 @@ class TimeBudget:
         self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEP_COUNT)
         self._validation_seconds: list[float] = []
         self._max_step_seconds = self._step_seconds_at_validation = 0.0
-        self._validation_image_count = _count_validation_images(cfg)
+        self._validation_image_count = _count_validation_images(test_splits, cfg.INPUT.TILE_SIZE)
 
     @property
     def remaining_seconds(self) -> float:
@@ -182,9 +182,8 @@ class TimeBudget:
         return has_time and total_seconds <= _MAX_VALIDATION_FRACTION * self.seconds
 
 
-def _count_validation_images(cfg: CfgNode) -> int:
+def _count_validation_images(splits: Sequence[Split], tile_size: int) -> int:
     """Return the number of images and tiles that one validation runs the model on."""
-    records = [record for name in cfg.DATASETS.TEST for record in load_split(name).records]
-    tile_size = cfg.INPUT.TILE_SIZE
+    records = [record for split in splits for record in split.records]
     counts = (count_passes(x["height"], x["width"], tile_size) if tile_size else 1 for x in records)
     return sum(counts) + min(len(records), LOSS_IMAGE_COUNT)

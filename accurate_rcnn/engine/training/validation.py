@@ -13,8 +13,8 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import nn
 
-from ...data.catalog import load_split
 from ...data.mapper import Mapper
+from ...data.records import Split
 from ...modeling.meta_arch.dense import PaddedDenseDetector
 
 LOSS_IMAGE_COUNT = 64
@@ -36,13 +36,13 @@ class BestScore:
 
 
 @torch.no_grad()
-def compute_validation_loss(cfg: CfgNode, model: nn.Module) -> float:
+def compute_validation_loss(cfg: CfgNode, model: nn.Module, split: Split) -> float:
     """Return the training loss on a fixed sample of images, with fixed random draws."""
     classes = cfg.MODEL.ROI_HEADS.CLASS_NAMES
     records: list[Any] = [
         record
         | {"annotations": [a for a in record["annotations"] if a["category_id"] < len(classes)]}
-        for record in load_split(cfg.DATASETS.TEST[0]).with_classes(classes).records
+        for record in split.with_classes(classes).records
     ]
     resize = T.ResizeShortestEdge(
         cfg.INPUT.MIN_SIZE_TEST or min(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TEST
