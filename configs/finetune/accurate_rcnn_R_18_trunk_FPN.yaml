@@ -29,7 +29,7 @@ INPUT:
   MIN_SIZE_TRAIN_SAMPLING: choice
   SCALE_JITTER: (0.75, 1.33)
   COLOR_JITTER: 0.2
-  VARIANT_COUNT: 4  # so that the trunk's features can be cached
+  VARIANT_COUNT: 4  # so that the ViT's features can be cached
 SOLVER:
   BASE_LR: 0.001
   BACKBONE_LR_FACTOR: 0.3
