@@ -28,7 +28,8 @@ def import_plugins(names: Iterable[str]) -> None:
             raise UserError(f"Cannot import {name}: {error}.") from error
         if is_file and Path(module.__file__ or "").resolve() != Path(name).resolve():
             raise UserError(f"Cannot import {name}: another module is called {module_name}.")
-        _modules[name] = module
+        # Absolute, because the working directory may change before a rank imports it.
+        _modules[os.path.abspath(name) if is_file else name] = module
 
 
 def list_plugin_names() -> list[str]:

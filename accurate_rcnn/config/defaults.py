@@ -72,6 +72,8 @@ def add_keys(cfg: CfgNode) -> None:
     # The values for black and white in images with more than 8 bits. Training takes them from the
     # data. Without them, each image is scaled by the depth that its own maximum suggests.
     cfg.INPUT.PIXEL_RANGE = ()
+    # Whether those values are floats, so that an exported file must not take integers.
+    cfg.INPUT.FLOAT_PIXELS = False
     # Train on crops, and predict on tiles, of this side in the image's own pixels. 0 is off.
     cfg.INPUT.TILE_SIZE = 0
     # The range of a random scale, after which the image is cropped to the size that it had.

@@ -17,6 +17,7 @@ from ..data.catalog import (
     register_split,
 )
 from ..data.checks.summary import describe_problems, summarize_dataset
+from ..data.images.decoding import has_float_pixels
 from ..data.problem_types import ProblemType
 from ..data.records import (
     Dataset,
@@ -102,7 +103,9 @@ def build_training_data_layers(cfg: CfgNode, splits: list[Split]) -> list[Layer]
         # A resumed run keeps its range, and so does one whose images have 8 bits.
         pixel_range = get_pixel_range(record for split in splits for record in split.records)
         if pixel_range and "INPUT.PIXEL_RANGE" not in get_sources(cfg):
+            record = next(x for split in splits for x in split.records if "pixel_range" in x)
             values["INPUT.PIXEL_RANGE"] = pixel_range
+            values["INPUT.FLOAT_PIXELS"] = has_float_pixels(record["file_name"])
         return values
 
     source = Source(Origin.DATA, ", ".join(cfg.DATASETS.TRAIN))

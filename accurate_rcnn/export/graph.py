@@ -4,7 +4,6 @@ import copy
 import logging
 import tempfile
 import warnings
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def build_graph(model: Any, cfg: CfgNode, paste_masks: bool, size: Size | None) 
     for module in model.modules():
         if isinstance(module, UpsampleDeformConv) and not size:
             module.kernel = partial(_multiply_channels, build_tap_weight(module.weight).flatten(1))
-    dtype = _get_input_dtype(cfg.INPUT.PIXEL_RANGE, size)
+    dtype = _get_input_dtype(cfg, size)
     exported = _export_module(WholeDetector(model, cfg, paste_masks, size), dtype, size, names)
     _connect_cells(exported.graph)
     _replace_unportable_nodes(exported.graph)
@@ -68,14 +67,13 @@ def _multiply_channels(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return (x.permute(0, 2, 3, 1) @ weight.T).permute(0, 3, 1, 2)
 
 
-def _get_input_dtype(pixel_range: Sequence[float], size: Size | None) -> torch.dtype:
-    if not pixel_range:
+def _get_input_dtype(cfg: CfgNode, size: Size | None) -> torch.dtype:
+    if not (pixel_range := cfg.INPUT.PIXEL_RANGE):
         return torch.uint8
     low, high = pixel_range
     # A range has a margin, which may exceed the limits of uint16. TensorRT has no uint16.
-    # A narrower range may be that of float images, which integers would round too coarsely.
-    is_16_bit = high - low >= 255 and low > -0.09 * (high - low) and high < 1.1 * 2**16
-    return torch.uint16 if is_16_bit and not size else torch.float32
+    is_16_bit = high - low >= 16 and low > -0.09 * (high - low) and high < 1.1 * 2**16
+    return torch.uint16 if is_16_bit and not (size or cfg.INPUT.FLOAT_PIXELS) else torch.float32
 
 
 def _export_module(

@@ -8,10 +8,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import TINY, load_json, run_cli, write_coco
+from helpers import TINY, build_tiny_config, load_json, run_cli, write_coco
 from PIL import Image
 
 from accurate_rcnn import Detector, UserError
+from accurate_rcnn.data.catalog import load_splits
+from accurate_rcnn.engine.configuration import resolve_training_config
+from accurate_rcnn.export.graph import _get_input_dtype
 from accurate_rcnn.inference.media.video import read_frames
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
@@ -65,6 +68,16 @@ def test_unread_frames_and_undecodable_formats_are_reported(trained, tmp_path):
     run_cli("predict", trained, tmp_path, "--output", tmp_path / "out")
     first, second = (x["status"] for x in load_json(tmp_path / "out/predictions.json"))
     assert "3 pages or frames" in first and second.startswith("unreadable")
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("uint16", torch.uint16), ("f4", torch.float32)])
+def test_only_integer_images_get_an_integer_input_in_the_export(tmp_path, dtype, expected):
+    write_coco(tmp_path, 2, masks=False)
+    for path in tmp_path.glob("*.png"):
+        values = np.asarray(Image.open(path).convert("L")) / 4 + 10
+        Image.fromarray(values.astype(dtype)).save(path, "TIFF")
+    cfg = build_tiny_config("DATASETS.TRAIN", f"{tmp_path}:train", "MODEL.MASK_ON", False)
+    assert _get_input_dtype(resolve_training_config(cfg, load_splits(cfg), 1), None) == expected
 
 
 def test_the_pixel_range_is_stored_and_used_by_prediction_and_export(tmp_path):

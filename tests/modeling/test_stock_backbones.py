@@ -21,7 +21,8 @@ from accurate_rcnn.structures.padded import PaddedDetections
 
 
 def build_regnet(cfg, _input_shape):
-    widths = {"stem_width": 8, "depth": 4, "w_a": 24, "w_0": 8, "w_m": 1.5, "group_width": 8}
+    # With AVX-512, oneDNN corrupts the heap in a strided 1x1 convolution on under 16 channels.
+    widths = {"stem_width": 16, "depth": 4, "w_a": 48, "w_0": 16, "w_m": 1.5, "group_width": 8}
     blocks = {"stem_class": SimpleStem, "block_class": ResBottleneckBlock}
     regnet = stock.RegNet(**widths, **blocks, out_features=cfg.MODEL.FPN.IN_FEATURES)
     return build_deformable_fpn(cfg, regnet)

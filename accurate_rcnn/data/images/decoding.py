@@ -165,6 +165,11 @@ def read_resaved_image(path: str | Path) -> np.ndarray:
     return read_first_page(path, content=content)[0]
 
 
+def has_float_pixels(path: str | Path) -> bool:
+    with _open_image(path) as (image, _):
+        return image.mode == "F"
+
+
 def read_label_image(path: str | Path) -> np.ndarray:
     """Return int64 [H, W] with one value for each index or colour."""
     with _open_image(path) as (image, _):
