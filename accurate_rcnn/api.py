@@ -258,7 +258,12 @@ def evaluate_results(
     directory = get_evaluation_directory(_convert_to_path(output).absolute())
     with _enter_job(()), lock_directory(directory), configure_logging(None):
         claim_paths(directory, REPORT_NAMES)
-        evaluation = Evaluation(ground_truth, group_results(detections, ground_truth))
+        # Detections may be on model-labelled images too, which are not scored.
+        all_images = build_split(dataset, split_name, is_scored=False)
+        pairs = zip(all_images.records, group_results(detections, all_images))
+        evaluation = Evaluation(
+            ground_truth, [x for record, x in pairs if "is_draft" not in record]
+        )
         evaluation.set_threshold(threshold)
         logger.info(evaluation.format_summary())
         write_evaluation(directory, evaluation)

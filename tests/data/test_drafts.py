@@ -111,6 +111,8 @@ def test_only_reviewed_images_are_scored(trained, draft, tmp_path, capsys):
     edit_draft(draft, lambda content: [x.pop("model_labelled") for x in content["images"][:3]])
     run_cli("evaluate", trained, *arguments)
     assert load_json(tmp_path / "out/evaluation.json")["images"] == 3
+    run_cli("evaluate", "--results", draft / "predictions.json", *arguments)
+    assert load_json(tmp_path / "out/evaluation.json")["images"] == 3
 
 
 def test_drafts_alone_train_without_validation(draft, tmp_path):
