@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -59,12 +60,43 @@ def test_the_examples_run(page, trained, tiny_encoder, tmp_path, monkeypatch, ca
         assert capsys.readouterr().out.strip(), text
 
 
+def list_anchors(page):
+    """Return GitHub's slug for each heading of `page`. A repeated slug gets a number."""
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    slug_counts = Counter(
+        re.sub(r"\]\([^)]*\)|[^\w -]", "", heading.strip().lower()).replace(" ", "-")
+        for heading in re.findall(r"^#{1,6} (.+)", text, re.MULTILINE)
+    )
+    return [
+        f"{slug}-{index}" if index else slug
+        for slug, count in slug_counts.items()
+        for index in range(count)
+    ]
+
+
+def list_broken_links(page):
+    broken_links = []
+    for link in re.findall(r"\]\(([^)]+)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in list_anchors(target)):
+            broken_links.append(link)
+    return broken_links
+
+
+def test_a_link_needs_its_file_and_its_heading(tmp_path):
+    (tmp_path / "b.md").write_text("## `a_b.py`: C-D, [e](a.md)\n## F\n### F\n```\n# G\n```\n")
+    valid_links = ["b.md", "#top", "b.md#a_bpy-c-d-e", "b.md#f", "b.md#f-1"]
+    broken_links = ["c.md", "c.md#f", "#f", "b.md#top", "b.md#f-2", "b.md#g"]
+    links = " ".join(f"[text]({link})" for link in valid_links + broken_links)
+    (tmp_path / "a.md").write_text(f"# Top\n{links}")
+    assert list_broken_links(tmp_path / "a.md") == broken_links
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_config_keys_exist(page):
     text, keys = page.read_text("utf-8"), flatten_config(get_default_config())
-    assert [
-        link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()
-    ] == []
+    assert list_broken_links(page) == []
     keys |= dict.fromkeys(re.findall(r"cfg\.([A-Z_.]+) = CfgNode", text))  # an example's own
     text = re.sub(r"(MODEL\.MY_\w+)\.\w+", r"\1", text)
     documented_keys = re.findall(
