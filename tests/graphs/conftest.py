@@ -76,7 +76,7 @@ def device(request, monkeypatch):
         backends = dict.fromkeys(["cpu", "winograd"], EmulatedBackend())
         monkeypatch.setattr(selection, "load_backend", lambda x: backends.get(x) or load_backend(x))
         monkeypatch.setattr(runner, "CaptureContext", EmulatedContext)
-        for module in ("graphs.runner", "engine.graphed_evaluation"):
+        for module in ("runtime.graphs.runner", "engine.testing.graphed_evaluation"):
             monkeypatch.setattr(f"accurate_rcnn.{module}.has_graph_backend", has_graph_backend)
     return request.param
 

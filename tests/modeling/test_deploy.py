@@ -152,7 +152,7 @@ def lossy_int8(monkeypatch):
     def can_deploy(model):
         return model.precision != "fp32"
 
-    for module in ("engine.testing", "inference.detector"):
+    for module in ("engine.testing.runner", "inference.detector"):
         monkeypatch.setattr(f"accurate_rcnn.{module}.can_deploy", can_deploy)
         monkeypatch.setattr(f"accurate_rcnn.{module}.deploy_model", clear_masks)
     monkeypatch.setattr("accurate_rcnn.engine.calibration.deploy_model", clear_masks)
