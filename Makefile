@@ -18,7 +18,7 @@ lint: env
 	"$(BIN)/lint-imports"
 
 test: lint
-	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses 2 --dist worksteal
 
 demo: env
 	"$(BIN)/accurate-rcnn" demo

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from PIL import Image, ImageDraw
 
 from accurate_rcnn.cli import main
@@ -142,3 +145,17 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(
         dict(load_model_weights(first)), dict(load_model_weights(second)), rtol=0, atol=0
     )
+
+
+def build_shared_directory(tmp_path_factory, name, write_files):
+    """Return the directory `name`, which only the first xdist worker fills with `write_files`."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    directory, completion_marker = root / f"shared_{name}", root / f"shared_{name}.complete"
+    with FileLock(root / f"shared_{name}.lock"):
+        if not completion_marker.exists():
+            shutil.rmtree(directory, ignore_errors=True)  # from another worker's failed attempt
+            directory.mkdir()
+            write_files(directory)
+            completion_marker.touch()
+    return directory

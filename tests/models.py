@@ -23,6 +23,8 @@ ADAPTIVE_POOLING = {
     "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0,
     "MODEL.ROI_MASK_HEAD.POOLER_SAMPLING_RATIO": 0,
 }
+# FRM and the mask head are slow to export, and do not depend on the backbone.
+PLAIN_HEADS = {"MODEL.FRM.ENABLED": False, "MODEL.MASK_ON": False}
 RESNET_18 = {"MODEL.RESNETS.DEPTH": 18, "MODEL.RESNETS.RES2_OUT_CHANNELS": 64}
 TRUNK = {
     "MODEL.BACKBONE.NAME": "build_resnet_trunk_fpn_backbone",

@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import TINY, assert_same_weights, load_json, run_python, train_two_steps
+from forking import run_forked_python
+from helpers import TINY, assert_same_weights, load_json, train_two_steps
 
 import accurate_rcnn
 from accurate_rcnn import Trainer, UserError
@@ -37,7 +38,7 @@ def test_two_ranks_keep_to_a_time_budget_in_a_script_without_a_guard(data, tmp_p
         "    num_gpus=2, minutes=0.001, overrides=['SOLVER.EMA_DECAY', 0.9])\n"
         "print(run.scores['images'], 'images in', __file__)\n"
     )
-    output = run_python(tmp_path / "script.py")
+    output = run_forked_python(tmp_path / "script.py")
     assert output.count("The script runs.") == 1 and f"8 images in {tmp_path}/script.py" in output
 
 

@@ -28,8 +28,10 @@ PREDICT = "predict {model} {data}/val --output {out} --coco"
     ],
 )
 @pytest.mark.parametrize("was_used", [False, True])
-def test_a_users_file_is_not_overwritten(data, trained, tmp_path, capsys, command, name, was_used):
-    paths = {"data": data, "model": trained, "out": tmp_path, "tiny": TINY}
+def test_a_users_file_is_not_overwritten(
+    small_data, trained, tmp_path, capsys, command, name, was_used
+):
+    paths = {"data": small_data, "model": trained, "out": tmp_path, "tiny": TINY}
     if was_used:
         run_cli(*(EVALUATE if command == PREDICT else PREDICT).format(**paths).split())
     (tmp_path / name).write_text("mine")
@@ -38,8 +40,8 @@ def test_a_users_file_is_not_overwritten(data, trained, tmp_path, capsys, comman
 
 
 @pytest.mark.parametrize("output", [".", "train", "runs/first"])
-def test_an_output_inside_the_data_leaves_the_data_as_it_was(data, trained, tmp_path, output):
-    shutil.copytree(data, tmp_path, dirs_exist_ok=True)
+def test_an_output_inside_the_data_leaves_the_data_as_it_was(small_data, trained, tmp_path, output):
+    shutil.copytree(small_data, tmp_path, dirs_exist_ok=True)
     expected = read_dataset(tmp_path)
     paths = {"data": tmp_path, "model": trained, "out": tmp_path / output, "tiny": TINY}
     for command in (TRAIN, EVALUATE, PREDICT):

@@ -113,6 +113,7 @@ def test_only_reviewed_images_are_scored(trained, draft, tmp_path, capsys):
     assert load_json(tmp_path / "out/evaluation.json")["images"] == 3
 
 
+@pytest.mark.usefixtures("calibration")
 def test_drafts_alone_train_without_validation(draft, tmp_path):
     train_two_steps(draft, tmp_path / "run")
     (summary,) = load_json(tmp_path / "run/check.json").values()

@@ -18,8 +18,8 @@ def copy_weights(model):
     return {name: x.clone() for name, x in model.state_dict().items() if x.is_floating_point()}
 
 
-def test_the_average_is_validated_saved_and_resumed(data, tmp_path, monkeypatch):
-    trainer, history = build_trainer(data, tmp_path / "plain", "SOLVER.EMA_DECAY", 0), []
+def test_the_average_is_validated_saved_and_resumed(small_data, tmp_path, monkeypatch):
+    trainer, history = build_trainer(small_data, tmp_path / "plain", "SOLVER.EMA_DECAY", 0), []
     record = hooks.CallbackHook(after_step=lambda x: history.append(copy_weights(x.model)))
     trainer.register_hooks([record])
     trainer.train()
@@ -36,7 +36,7 @@ def test_the_average_is_validated_saved_and_resumed(data, tmp_path, monkeypatch)
 
     monkeypatch.setattr(Trainer, "evaluate", record_evaluation)
     trainer = build_trainer(
-        data, tmp_path / "whole", "DATASETS.TEST", f"{data}:val", "TEST.EVAL_PERIOD", 3
+        small_data, tmp_path / "whole", "DATASETS.TEST", f"{small_data}:val", "TEST.EVAL_PERIOD", 3
     )
     trainer.train()
     final = torch.load(tmp_path / "whole/model_final.pth")
@@ -50,12 +50,12 @@ def test_the_average_is_validated_saved_and_resumed(data, tmp_path, monkeypatch)
         "stem" in x for x in raw_weights
     )
 
-    stopped = build_trainer(data, tmp_path / "resumed")
+    stopped = build_trainer(small_data, tmp_path / "resumed")
     interrupt = hooks.CallbackHook(
         after_step=lambda x: x.iter == 2 and x.interrupts.handle(15, None)
     )
     stopped.register_hooks([interrupt])
     with pytest.raises(SystemExit):
         stopped.train()
-    build_trainer(data, tmp_path / "resumed").train()
+    build_trainer(small_data, tmp_path / "resumed").train()
     assert_same_weights(tmp_path / "resumed/model_final.pth", tmp_path / "whole/model_final.pth")

@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 from detectron2.config import get_cfg
+from forking import run_forked_python
 from helpers import (
     ROOT,
     TINY,
@@ -15,7 +16,6 @@ from helpers import (
     load_json,
     run_cli,
     run_failing_cli,
-    run_python,
     train_two_steps,
     write_coco,
 )
@@ -69,6 +69,7 @@ def test_eiou_matcher_refuses_an_iou_matrix():
 )
 def test_a_switch_without_its_component_is_an_error(config, key):
     overrides = ["MODEL.ROI_BOX_HEAD.FC_DIM", 8, "MODEL.DEVICE", "cpu"]
+    overrides += ["MODEL.RESNETS.RES2_OUT_CHANNELS", 16, "MODEL.RESNETS.WIDTH_PER_GROUP", 4]
     with pytest.raises(UserError, match=f"{key} True needs"):
         build_model(load_config(f"COCO-Detection/{config}", [*overrides, key, True]))
 
@@ -153,8 +154,8 @@ def test_a_refused_resume_changes_no_file(trained, tmp_path, capsys):
     assert read_files() == expected
 
 
-def test_train_net_resumes_an_empty_directory_afresh(data, tmp_path, monkeypatch, capsys):
-    names = "DATASETS.TRAIN", f"{data}:train", "DATASETS.TEST", f"{data}:val"
+def test_train_net_resumes_an_empty_directory_afresh(small_data, tmp_path, monkeypatch, capsys):
+    names = "DATASETS.TRAIN", f"{small_data}:train", "DATASETS.TEST", f"{small_data}:val"
     settings = *names, "OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 1
     with pytest.raises(SystemExit, match="2"):
         run_train_net(monkeypatch, "--config-file", TINY, "--resume", "--eval-only", *settings)
@@ -167,17 +168,17 @@ def test_train_net_resumes_an_empty_directory_afresh(data, tmp_path, monkeypatch
     assert "nothing to resume" in capsys.readouterr().err
 
 
-def test_an_imported_module_adds_keys_and_components_on_every_rank(data, tmp_path, capsys):
+def test_an_imported_module_adds_keys_and_components_on_every_rank(small_data, tmp_path, capsys):
     write(plugin := tmp_path / "wide_head.py", PLUGIN)
     write(tmp_path / "own.yaml", f"_BASE_: {TINY}\nMODEL:\n  WIDE:\n    WIDTH: 24\n")
     settings = "MODEL.ROI_BOX_HEAD.NAME", "WideHead", "SOLVER.MAX_ITER", 1, "--num-gpus", 2
     run, command = tmp_path / "run", ("-m", "accurate_rcnn")
     options = "--import", plugin, "--config", tmp_path / "own.yaml", "--output", run
-    run_python(*command, "train", "--data", data, *options, *settings)
+    run_forked_python(*command, "train", "--data", small_data, *options, *settings)
     assert len(read_checkpoint(run).weights["roi_heads.box_head.fc1.bias"]) == 24
-    predict = "predict", run, data / "val/0.png", "--output", tmp_path / "out"
+    predict = "predict", run, small_data / "val/0.png", "--output", tmp_path / "out"
     assert "--import" in run_failing_cli(capsys, *predict)
-    run_python(*command, *predict, "--import", plugin)
+    run_forked_python(*command, *predict, "--import", plugin)
     assert load_json(tmp_path / "out/predictions.json")[0]["status"] == "ok"
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from forking import start_forked_python
 from helpers import (
     DEVICES,
     TINY,
@@ -14,7 +15,6 @@ from helpers import (
     load_json,
     run_cli,
     run_python,
-    start_python,
     write_coco,
 )
 
@@ -95,7 +95,7 @@ def test_two_machines(data, tmp_path):
     ]
     parts = ["SOLVER.IMS_PER_BATCH", 4, "SOLVER.ACCUMULATE_STEPS", 2]
     machines = [
-        start_python(
+        start_forked_python(
             "train_net.py", *flags, "--machine-rank", rank, *settings(data, tmp_path), *parts
         )
         for rank in range(2)
@@ -107,7 +107,7 @@ def test_two_machines(data, tmp_path):
 
 @pytest.mark.parametrize("target", ["launcher", "rank"])
 def test_num_gpus_ends_promptly_when_a_process_is_stopped(data, tmp_path, target):
-    process = start_python(
+    process = start_forked_python(
         "train_net.py",
         "--config-file",
         TINY,

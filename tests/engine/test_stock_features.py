@@ -57,6 +57,7 @@ def write_keypoints(directory, image_count, seed):
     write(directory / "labels.json", content | {"info": {}})
 
 
+@pytest.mark.usefixtures("calibration")
 def test_keypoints_are_learned_and_scored_as_in_pycocotools(trained, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     write_keypoints(data / "train", 20, 1)

@@ -73,6 +73,7 @@ def test_other_evaluators_keep_the_best_model_and_the_report(
         assert '"images/count": 8' in metrics
 
 
+@pytest.mark.usefixtures("calibration")
 def test_a_run_directory_means_its_best_model(data, trained, tmp_path, capsys):
     class DegradingTrainer(CocoTrainer):
         def run_step(self):
@@ -108,11 +109,11 @@ class PlainStepTrainer(Trainer):
         self.optimizer.step()
 
 
-def test_an_overridden_step_is_validated_and_resumes_exactly(data, tmp_path):
+def test_an_overridden_step_is_validated_and_resumes_exactly(small_data, tmp_path):
     constant_rate = "SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR"
-    train_run(PlainStepTrainer, data, tmp_path / "a", *constant_rate)
-    train_run(PlainStepTrainer, data, tmp_path / "b", *constant_rate, "SOLVER.MAX_ITER", 2)
-    train_run(PlainStepTrainer, data, tmp_path / "b", *constant_rate, resume=True)
+    train_run(PlainStepTrainer, small_data, tmp_path / "a", *constant_rate)
+    train_run(PlainStepTrainer, small_data, tmp_path / "b", *constant_rate, "SOLVER.MAX_ITER", 2)
+    train_run(PlainStepTrainer, small_data, tmp_path / "b", *constant_rate, resume=True)
     state = read_checkpoint(tmp_path / "a/model_final.pth").trainer
     assert (state["iteration"], state["best"]["last_validated"]) == (3, 4)
     assert_same_weights(tmp_path / "a/model_final.pth", tmp_path / "b/model_final.pth")

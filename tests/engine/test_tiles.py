@@ -30,6 +30,7 @@ def large_data(tmp_path_factory):
     return directory
 
 
+@pytest.mark.usefixtures("calibration")
 def test_a_tiled_run_is_validated_and_evaluated_as_predict_tiles(
     large_data, trained, tmp_path, capsys
 ):

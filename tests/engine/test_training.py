@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from detectron2.engine import DefaultTrainer, hooks
+from forking import run_forked_python, start_forked_python
 from helpers import (
     CLASSES,
     TINY,
@@ -15,8 +16,6 @@ from helpers import (
     load_model_weights,
     run_cli,
     run_failing_cli,
-    run_python,
-    start_python,
     write_coco,
 )
 from samples import write
@@ -24,11 +23,11 @@ from samples import write
 from accurate_rcnn import Trainer, UserError
 from accurate_rcnn.engine.optimizer import build_optimizer
 
-STEPS = 30
+STEPS = 12
 
 
 def build_command(data, output, *overrides):
-    schedule = ["SOLVER.MAX_ITER", STEPS, "SOLVER.CHECKPOINT_PERIOD", 4, "TEST.EVAL_PERIOD", 10]
+    schedule = ["SOLVER.MAX_ITER", STEPS, "SOLVER.CHECKPOINT_PERIOD", 3, "TEST.EVAL_PERIOD", 4]
     return ["train", "--data", data, "--output", output, "--config", TINY, *schedule, *overrides]
 
 
@@ -79,7 +78,7 @@ def uninterrupted_run(data, tmp_path_factory):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_run_resumes_exactly(data, uninterrupted_run, tmp_path, capsys, number):
     words = build_command(data, tmp_path, "DATALOADER.NUM_WORKERS", 1)
-    process, deadline = start_python("-m", "accurate_rcnn", *words), time.monotonic() + 100
+    process, deadline = start_forked_python("-m", "accurate_rcnn", *words), time.monotonic() + 100
     while not (tmp_path / "model_best.pth").exists():
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.01)
@@ -102,15 +101,15 @@ def test_a_stopped_run_resumes_exactly(data, uninterrupted_run, tmp_path, capsys
     )
 
 
-def test_a_longer_schedule_keeps_the_earlier_final_model(data, tmp_path):
-    run_cli(*build_command(data, tmp_path, "SOLVER.MAX_ITER", 2))
+def test_a_longer_schedule_keeps_the_earlier_final_model(small_data, tmp_path):
+    run_cli(*build_command(small_data, tmp_path, "SOLVER.MAX_ITER", 2))
     first = (tmp_path / "model_final.pth").read_bytes()
-    run_cli(*build_command(data, tmp_path, "SOLVER.MAX_ITER", 4), "--resume")
+    run_cli(*build_command(small_data, tmp_path, "SOLVER.MAX_ITER", 4), "--resume")
     assert (tmp_path / "model_final_2_steps.pth").read_bytes() == first
     assert torch.load(tmp_path / "model_final.pth")["trainer"]["iteration"] == 3
 
 
-def test_early_stopping(data, tmp_path, capsys):
+def test_early_stopping(small_data, tmp_path, capsys):
     frozen = [
         "SOLVER.BASE_LR",
         1e-30,
@@ -127,7 +126,7 @@ def test_early_stopping(data, tmp_path, capsys):
     ]
     run_cli(
         *build_command(
-            data, tmp_path, *frozen, "TEST.EVAL_PERIOD", 1, "SOLVER.EARLY_STOP_PATIENCE", 2
+            small_data, tmp_path, *frozen, "TEST.EVAL_PERIOD", 1, "SOLVER.EARLY_STOP_PATIENCE", 2
         )
     )
     assert "Stopping early" in capsys.readouterr().out
@@ -264,7 +263,7 @@ def test_a_set_without_labels_gets_a_submission_file(trained, tmp_path):
     del content["annotations"]
     content["categories"] = [{"id": 50, "name": "green"}, {"id": 60, "name": "red"}]
     write(tmp_path / "test-dev/labels.json", content)
-    run_python(
+    run_forked_python(
         "train_net.py",
         "--config-file",
         trained / "config.yaml",

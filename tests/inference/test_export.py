@@ -6,9 +6,18 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import CLASSES, draw_scene, load_json, run_cli, run_failing_cli, write_coco
+from helpers import (
+    CLASSES,
+    build_shared_directory,
+    draw_scene,
+    load_json,
+    run_cli,
+    run_failing_cli,
+    write_coco,
+)
 from models import ADAPTIVE_POOLING, CASCADE, make_config, make_model
 from PIL import Image
+from stages import enable_slow_stages
 
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.checkpoint import write_checkpoint
@@ -28,9 +37,11 @@ Unsqueeze Where
 
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
-    path = tmp_path_factory.mktemp("onnx") / "model.onnx"
-    run_cli("export", trained, "--output", path, "--threshold", 0.4)
-    return path
+    def export(directory):
+        with enable_slow_stages():  # a test checks that the stack traces are removed
+            run_cli("export", trained, "--output", directory / "model.onnx", "--threshold", 0.4)
+
+    return build_shared_directory(tmp_path_factory, "onnx", export) / "model.onnx"
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import TINY, load_json, run_cli, write_coco
 from PIL import Image
+from stages import enable_calibration
 
 from accurate_rcnn import Detector, UserError
 from accurate_rcnn.inference.media.video import read_frames
@@ -73,7 +74,11 @@ def test_the_pixel_range_is_stored_and_used_by_prediction_and_export(tmp_path):
         values = np.asarray(Image.open(path).convert("L")).astype(np.uint16) + 7000
         Image.fromarray(values).save(path)
     run = tmp_path / "run"
-    run_cli("train", "--data", tmp_path / "data", "--output", run, "--config", TINY, "--epochs", 3)
+    options = "--output", run, "--config", TINY, "--epochs", 3
+    # These layers are slow to export, and do not depend on the pixel range.
+    overrides = "MODEL.FRM.ENABLED", False, "MODEL.FPN.DEFORM_ON", False
+    with enable_calibration():
+        run_cli("train", "--data", tmp_path / "data", *options, *overrides)
     detector = Detector.load(run, precision="fp32")
     low, high = detector.cfg.INPUT.PIXEL_RANGE
     assert 6900 < low < 7010 and 7100 < high < 7200

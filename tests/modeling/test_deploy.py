@@ -159,7 +159,7 @@ def lossy_int8(monkeypatch):
     monkeypatch.setattr("accurate_rcnn.inference.detector.cpu_has_int8", lambda: True)
 
 
-@pytest.mark.usefixtures("lossy_int8")
+@pytest.mark.usefixtures("lossy_int8", "calibration")
 def test_the_stored_int8_loss_is_the_larger_loss_of_both_tasks(trained, tmp_path):
     # Few enough images, all with objects, that calibration compares every one.
     data, run_directory = tmp_path / "data", tmp_path / "run"

@@ -293,7 +293,8 @@ def test_errors(name, key, value, expected):
 
 
 @both_models
-def test_the_commands_on_data_with_masks(data, tmp_path, name):
+@pytest.mark.usefixtures("calibration")
+def test_the_commands_on_data_with_masks(small_data, tmp_path, name):
     config = ROOT / "configs" / "one_stage" / f"{name}_R_18_FPN_finetune.yaml"
     settings = NARROW | {
         "MODEL.RESNETS.DEPTH": 50,
@@ -305,18 +306,18 @@ def test_the_commands_on_data_with_masks(data, tmp_path, name):
     }
     for run, step_count in (("a", 3), ("b", 2)):
         options = "--output", tmp_path / run, "--config", config, "SOLVER.MAX_ITER", step_count
-        run_cli("train", "--data", data, *options, *to_overrides(settings))
+        run_cli("train", "--data", small_data, *options, *to_overrides(settings))
     run_cli("train", "--output", tmp_path / "b", "--resume", "SOLVER.MAX_ITER", 3)
     assert_same_weights(tmp_path / "a/model_final.pth", tmp_path / "b/model_final.pth")
-    run_cli("evaluate", tmp_path / "a", "--data", data, "--output", tmp_path / "scores")
+    run_cli("evaluate", tmp_path / "a", "--data", small_data, "--output", tmp_path / "scores")
     if name == "fcos":  # RetinaNet's own part of the graph is R-CNN's box transform
         run_cli("export", tmp_path / "a", "--output", tmp_path / "model.onnx", "--size", "64x96")
     detector = Detector.load(tmp_path / "a", threshold=0.0)
     assert detector.class_names == ["red", "green"]
-    assert detector(data / "val/0.png").pred_classes.max() == 1
+    assert detector(small_data / "val/0.png").pred_classes.max() == 1
 
     # A warm start brings its architecture into an R-CNN recipe.
     recipe = "--config", ROOT / "configs/finetune/accurate_rcnn_R_18_FPN.yaml", "SOLVER.MAX_ITER", 1
     start = "MODEL.WEIGHTS", tmp_path / "a"
-    run_cli("train", "--data", data, "--output", tmp_path / "c", *recipe, *start)
+    run_cli("train", "--data", small_data, "--output", tmp_path / "c", *recipe, *start)
     assert type(Detector.load(tmp_path / "c").model) is type(detector.model)

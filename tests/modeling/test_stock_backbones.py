@@ -7,7 +7,13 @@ from detectron2.modeling import backbone as stock
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.regnet import ResBottleneckBlock, SimpleStem
 from helpers import build_tiny_config, load_model_weights, run_cli, train_two_steps
-from models import assert_same_padded_detections, make_examples, make_model, to_overrides
+from models import (
+    PLAIN_HEADS,
+    assert_same_padded_detections,
+    make_examples,
+    make_model,
+    to_overrides,
+)
 
 from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.checkpoint import build_weights_layers, load_weights, read_checkpoint
@@ -21,7 +27,8 @@ from accurate_rcnn.structures.padded import PaddedDetections
 
 
 def build_regnet(cfg, _input_shape):
-    widths = {"stem_width": 8, "depth": 4, "w_a": 24, "w_0": 8, "w_m": 1.5, "group_width": 8}
+    # With AVX-512, oneDNN corrupts the heap in a strided 1x1 convolution on fewer than 16 channels.
+    widths = {"stem_width": 16, "depth": 4, "w_a": 48, "w_0": 16, "w_m": 1.5, "group_width": 8}
     blocks = {"stem_class": SimpleStem, "block_class": ResBottleneckBlock}
     regnet = stock.RegNet(**widths, **blocks, out_features=cfg.MODEL.FPN.IN_FEATURES)
     return build_deformable_fpn(cfg, regnet)
@@ -92,14 +99,15 @@ def test_imagenet_weights_load_and_get_the_backbones_rate(settings, tmp_path):
     assert {rates[x] for x in get_bottom_up(model).parameters()} == {cfg.SOLVER.BASE_LR / 2}
 
 
-def test_training_prediction_and_export(settings, data, tmp_path):
-    train_two_steps(data, tmp_path, *to_overrides(settings), "MODEL.MASK_ON", False)
+@pytest.mark.usefixtures("calibration")
+def test_training_prediction_and_export(settings, small_data, tmp_path):
+    train_two_steps(small_data, tmp_path, *to_overrides(settings | PLAIN_HEADS))
     weights = load_model_weights(tmp_path / "model_final.pth")
     offsets = [value for name, value in weights.items() if name.endswith("offset_weight")]
     assert sum(bool(value.any()) for value in offsets) == 3 * settings.get(
         "MODEL.FPN.DEFORM_ON", True
     )
-    assert len(Detector.load(tmp_path, threshold=0.0)(data / "val/0.png")) > 0
+    assert len(Detector.load(tmp_path, threshold=0.0)(small_data / "val/0.png")) > 0
     # The command compares the file's detections with the model's.
     run_cli("export", tmp_path, "--output", tmp_path / "model.onnx", "--size", "64x96")
 

@@ -1,5 +1,6 @@
 """timm's models under the FPN, against timm's own forward pass."""
 
+from contextlib import nullcontext
 from itertools import batched
 
 import pytest
@@ -14,12 +15,15 @@ from helpers import (
     run_failing_cli,
 )
 from models import (
+    PLAIN_HEADS,
     TRUNK,
     assert_same_padded_detections,
     flatten_gradients,
     make_examples,
     make_model,
+    to_overrides,
 )
+from stages import enable_calibration
 
 from accurate_rcnn import Detector, UserError, collate_examples
 from accurate_rcnn.backends import load_backend
@@ -162,7 +166,7 @@ def test_every_backend_gives_the_torch_backends_results(backend, name):
 @pytest.mark.parametrize(
     "name", ["test_convnext.r160_in1k", "test_vit.r160_in1k", "swin_tiny_patch4_window7_224"]
 )
-def test_training_resuming_prediction_and_export(data, tmp_path, monkeypatch, name):
+def test_training_resuming_prediction_and_export(small_data, tmp_path, monkeypatch, name):
     def create_model(*args, pretrained=False, create=timm.create_model, **options):
         downloads.append(pretrained)
         return create(*args, **options | (NARROW_SWIN if "swin" in name else {}))
@@ -171,15 +175,17 @@ def test_training_resuming_prediction_and_export(data, tmp_path, monkeypatch, na
     monkeypatch.setattr(timm, "create_model", create_model)
     settings = *get_settings(name), "MODEL.TIMM.DROP_PATH_RATE", 0.1, "TEST.EVAL_PERIOD", 0
     settings += "SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "SOLVER.WARMUP_ITERS", 0
+    settings += tuple(to_overrides(PLAIN_HEADS))
     for run, step_count in (("a", 4), ("b", 2)):
         options = "--output", tmp_path / run, "--config", TINY, "SOLVER.MAX_ITER", step_count
-        run_cli("train", "--data", data, *options, *settings)
+        with enable_calibration() if run == "a" else nullcontext():
+            run_cli("train", "--data", small_data, *options, *settings)
     assert downloads.count(True) == 2
     run_cli("train", "--output", tmp_path / "b", "--resume", "SOLVER.MAX_ITER", 4)
     assert_same_weights(tmp_path / "a/model_final.pth", tmp_path / "b/model_final.pth")
     detector = Detector.load(tmp_path / "a", threshold=0.0)
     assert detector.cfg.MODEL.PIXEL_MEAN[0] == (123.675 if "swin" in name else 127.5)
-    assert len(detector(data / "val/0.png")) > 0
+    assert len(detector(small_data / "val/0.png")) > 0
     size = ["--size", "64x96"] * ("vit" not in name)
     run_cli("export", tmp_path / "a", "--output", tmp_path / "model.onnx", *size)
     assert downloads.count(True) == 2

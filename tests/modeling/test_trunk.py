@@ -14,6 +14,7 @@ from detectron2.utils.events import EventStorage
 from helpers import TINY, assert_same_weights, build_tiny_config, run_cli
 from models import (
     CASCADE,
+    PLAIN_HEADS,
     TRUNK,
     assert_same_padded_detections,
     make_config,
@@ -22,6 +23,7 @@ from models import (
     resample_gt_masks,
     to_overrides,
 )
+from stages import enable_calibration
 
 from accurate_rcnn import Detector, collate_examples
 from accurate_rcnn.backends.sampler import Sampler
@@ -204,11 +206,12 @@ def test_a_key_that_cannot_apply_is_named(settings, message):
         build_model(build_tiny_config(*to_overrides(settings)))
 
 
-def test_a_run_resumes_exactly_exports_and_starts_another(data, tmp_path):
+def test_a_run_resumes_exactly_exports_and_starts_another(small_data, tmp_path):
     settings = TRUNK | {"MODEL.ROI_HEADS.JITTERED_GT_COUNT": 8, "SOLVER.CHECKPOINT_PERIOD": 2}
-    settings |= {"SOLVER.MAX_ITER": 4, "SOLVER.KEEP_CHECKPOINTS": 0}
-    run, options = tmp_path / "run", ["--data", data, "--config", TINY]
-    run_cli("train", *options, "--output", run, *to_overrides(settings))
+    settings |= {"SOLVER.MAX_ITER": 4, "SOLVER.KEEP_CHECKPOINTS": 0} | PLAIN_HEADS
+    run, options = tmp_path / "run", ["--data", small_data, "--config", TINY]
+    with enable_calibration():
+        run_cli("train", *options, "--output", run, *to_overrides(settings))
     (run / "model_final.pth").rename(tmp_path / "expected.pth")
     (run / "last_checkpoint").write_text("model_0000001.pth")
     run_cli("train", "--output", run, "--resume")

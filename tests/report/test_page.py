@@ -3,6 +3,7 @@ import pytest
 from browser import MARKUP_CLASSES, MARKUP_NAME, PARAMETRIZE_LOADERS, assert_is_static, parse_page
 from helpers import load_json, run_cli, write_coco
 from samples import write
+from stages import enable_slow_stages
 
 from accurate_rcnn.report.sampling_points import _crop_tile
 
@@ -18,15 +19,9 @@ def markup_report(tmp_path_factory):
         directory / "results.json",
         [annotation | {"score": 0.8} for annotation in ground_truth["annotations"][1:]],
     )
-    run_cli(
-        "evaluate",
-        "--results",
-        directory / "results.json",
-        "--data",
-        directory / "data",
-        "--output",
-        directory / "out",
-    )
+    files = "--results", directory / "results.json", "--data", directory / "data"
+    with enable_slow_stages():
+        run_cli("evaluate", *files, "--output", directory / "out")
     return directory / "out/report.html"
 
 
