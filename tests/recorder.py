@@ -1,6 +1,5 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 # These read a value on the host, copy one from it, or have a shape that depends on values.
 HOST_OPERATORS = {
@@ -26,6 +25,7 @@ class OperatorRecorder(TorchDispatchMode):
         if has_indices and any(getattr(x, "dtype", None) == torch.bool for x in args[1]):
             name = "nonzero"
         self.calls.append((name, [tuple(x.shape) for x in args if isinstance(x, torch.Tensor)]))
-        tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
-        self.devices |= {tensor.device.type for tensor in tensors}
+        # An operator's lists are not nested, and `tree_leaves` is slow.
+        leaves = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
+        self.devices |= {x.device.type for x in leaves if isinstance(x, torch.Tensor)}
         return operator(*args, **(kwargs or {}))
