@@ -54,9 +54,6 @@ class TimmBottomUp(Backbone):
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(name in trained_names)
 
-    def supports_capture(self) -> bool:
-        return can_capture_timm_model(self.model)
-
     def _probe(self, compute: Any, strides: list[int]) -> tuple[list[int], list[list[str]]]:
         """Run `compute` on a blank image, and verify that its feature maps have `strides`.
 
@@ -103,6 +100,9 @@ class TimmStages(TimmBottomUp):
         )
         self._out_feature_channels = dict(zip(_STRIDES, channels))
 
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
+
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         outputs = self.model(x)
         levels = (outputs[index] for index in self._indices)
@@ -138,6 +138,9 @@ class TimmTransformer(TimmBottomUp):
                 nn.MaxPool2d(2),
             ]
         )
+
+    def supports_capture(self) -> bool:
+        return can_capture_timm_model(self.model)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         levels = compute_token_maps(self.model, x)
