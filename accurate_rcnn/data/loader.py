@@ -50,22 +50,19 @@ def collate_training_batch(collate: Collate | None, examples: list[Example]) -> 
 
 
 class TrainingBatches:
-    """An endless iterable of this rank's batches, each one part of a step."""
+    """An endless iterable of this rank's microbatches."""
 
     def __init__(
         self, cfg: CfgNode, records: list[Record], mapper: Callable[[Any], Example]
     ) -> None:
-        part_count = comm.get_world_size() * cfg.SOLVER.ACCUMULATE_STEPS
-        if cfg.SOLVER.IMS_PER_BATCH % part_count:
+        microbatch_count = comm.get_world_size() * cfg.SOLVER.ACCUMULATE_STEPS
+        self.batch_size, remainder = divmod(cfg.SOLVER.IMS_PER_BATCH, microbatch_count)
+        if remainder:
             raise UserError(
                 f"SOLVER.IMS_PER_BATCH ({cfg.SOLVER.IMS_PER_BATCH}) must be a multiple of the "
-                "number "
-                f"of processes times SOLVER.ACCUMULATE_STEPS ({part_count})."
+                f"number of processes times SOLVER.ACCUMULATE_STEPS ({microbatch_count})."
             )
-        self.batch_size, self.worker_count = (
-            cfg.SOLVER.IMS_PER_BATCH // part_count,
-            cfg.DATALOADER.NUM_WORKERS,
-        )
+        self.worker_count = cfg.DATALOADER.NUM_WORKERS
         self.seed, self.rank = max(cfg.SEED, 0), comm.get_rank()
         serialized_records = DatasetFromList(records, copy=False)
         if cfg.INPUT.MOSAIC or cfg.INPUT.COPY_PASTE:
@@ -89,7 +86,7 @@ class TrainingBatches:
         return _load_batches(self.examples, plan, self.worker_count, collate, pin_memory)
 
     def _plan_batches(self) -> Iterator[list[tuple[int, list[int]]]]:
-        """Batches of (record, augmentation seed). Wide and tall images are apart, to pad less."""
+        """Yield batches of (record index, seed). Grouping by aspect ratio reduces the padding."""
         pending_batches: dict[bool, list[tuple[int, list[int]]]] = {}
         use_counts = Counter[int]()
         for position, index in enumerate(map(int, self.sampler)):
@@ -155,7 +152,7 @@ def _load_batches(
             if isinstance(batch, UserError):
                 raise LoaderError(*batch.args)
             yield batch
-    except (ConnectionError, EOFError) as error:  # a batch's shared memory went with its worker
+    except (ConnectionError, EOFError) as error:  # a dead worker's shared memory is unavailable
         raise RuntimeError(f"DataLoader worker exited unexpectedly ({error!r})") from error
 
 
@@ -178,6 +175,6 @@ class _SeededExamples(Dataset):
 
 
 def _configure_worker_signals(_worker: int) -> None:
-    """A worker that a signal kills raises in its parent, which is about to save a checkpoint."""
+    """Exit with 0 on SIGTERM. torch would raise in the parent before it saves a checkpoint."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -62,7 +62,7 @@ class Mapper(DatasetMapper):
         width, height = record.get("width") or 0, record.get("height") or 0
         scale = self.jitter.sample_scale()
         view_side = min(width, height, self.tile_size or width) / max(scale, 1)
-        # Decoding a camera's photograph whole takes as long as training a small model on it.
+        # Decoding a large JPEG at full size takes as long as a small model's training step.
         shrink = next((k for k in (8, 4, 2) if 0 < 2 * k * self.max_short_side <= view_side), 1)
         pixels = read_record_image(record, self.pixel_range, shrink)
         height, width = height or pixels.shape[0], width or pixels.shape[1]
@@ -88,10 +88,8 @@ class Mapper(DatasetMapper):
         self, pixels: np.ndarray, annotations: list[Any], original: tuple[int, int], scale: float
     ) -> tuple[np.ndarray, Instances]:
         """Crop `pixels` if tiles or `scale` require it, and apply the stock augmentations."""
-        annotations = [annotation for annotation in annotations if not annotation.get("iscrowd")]
-        corners = [
-            BoxMode.convert(o["bbox"], o["bbox_mode"], BoxMode.XYXY_ABS) for o in annotations
-        ]
+        objects = [annotation for annotation in annotations if not annotation.get("iscrowd")]
+        corners = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYXY_ABS) for x in objects]
         boxes, size = np.array(corners, dtype=float).reshape(-1, 4), pixels.shape[:2]
         transforms = [T.ResizeTransform(*original, *size)] if size != original else []
         if window := self._sample_window(boxes, original, size, scale):
@@ -100,11 +98,11 @@ class Mapper(DatasetMapper):
             moved = T.TransformList(transforms).apply_box(boxes)
             # Before the masks are traced, since a large image may have thousands of objects.
             is_inside = ((moved[:, 2:] > 0) & (moved[:, :2] < window[2:])).all(1)
-            annotations, boxes = list(compress(annotations, is_inside)), boxes[is_inside]
+            objects, boxes = list(compress(objects, is_inside)), boxes[is_inside]
         sample = T.AugInput(pixels)
         transforms = T.TransformList([*transforms, self.augmentations(sample)])
         size = sample.image.shape[:2]
-        instances = self._build_instances(annotations, boxes, transforms, original, size)
+        instances = self._build_instances(objects, boxes, transforms, original, size)
         instances = keep_visible_parts(instances) if window else instances
         if self.recompute_boxes:
             fit_boxes_to_masks(instances)
@@ -135,10 +133,8 @@ class Mapper(DatasetMapper):
         original: tuple[int, int],
         size: tuple[int, int],
     ) -> Instances:
-        instances = Instances(size, gt_boxes=Boxes(transforms.apply_box(boxes)))
-        instances.gt_classes = torch.tensor(
-            [o["category_id"] for o in annotations], dtype=torch.long
-        )
+        classes = torch.tensor([x["category_id"] for x in annotations], dtype=torch.long)
+        instances = Instances(size, gt_boxes=Boxes(transforms.apply_box(boxes)), gt_classes=classes)
         if self.use_instance_mask:
             segmentations = [o.get("segmentation") or [] for o in annotations]
             instances.gt_masks = _transform_masks(segmentations, transforms, original)
@@ -147,19 +143,15 @@ class Mapper(DatasetMapper):
             flip_indices = self.keypoint_hflip_indices
             absent = [0.0] * 3 * len(flip_indices)
             keypoints = [
-                transform_keypoint_annotations(
-                    o.get("keypoints") or absent, transforms, size, flip_indices
-                )
-                for o in annotations
+                transform_keypoint_annotations(points, transforms, size, flip_indices)
+                for points in (x.get("keypoints") or absent for x in annotations)
             ]
             instances.gt_keypoints = Keypoints(np.reshape(keypoints, (-1, len(flip_indices), 3)))
         return instances
 
 
 def _transform_masks(
-    segmentations: list[Any],
-    transforms: T.TransformList,
-    original: tuple[int, int],
+    segmentations: list[Any], transforms: T.TransformList, original: tuple[int, int]
 ) -> PolygonMasks:
     """RLE becomes polygons, whose cost does not depend on the image's size."""
     polygons = []

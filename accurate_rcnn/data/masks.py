@@ -1,5 +1,6 @@
 """COCO masks (polygons, RLE and compressed RLE), validated before they reach pycocotools."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +39,7 @@ def parse_segmentation(value: Any) -> Segmentation | None:
         return _parse_rle(value)
     is_single_polygon = not isinstance(value[0], list) or _is_point_list(value)
     polygons = [
-        parse_numbers(
-            [coordinate for point in points for coordinate in point]
-            if _is_point_list(points)
-            else points
-        )
+        parse_numbers(chain.from_iterable(points) if _is_point_list(points) else points)
         for points in ([value] if is_single_polygon else value)
     ]
     if any(len(polygon) % 2 for polygon in polygons):
@@ -60,15 +57,12 @@ def _is_point_list(value: Any) -> bool:
 def _parse_rle(value: dict[str, Any]) -> Rle:
     height, width = map(int, value["size"])
     counts = value["counts"]
-    runs = (
-        _decompress_counts(counts) if isinstance(counts, str) else np.array(counts, dtype=np.int64)
-    )
+    is_compressed = isinstance(counts, str)
+    runs = _decompress_counts(counts) if is_compressed else np.array(counts, dtype=np.int64)
     if not 0 < height * width <= MAX_PIXELS or runs.sum() != height * width or runs.min() < 0:
         raise ValueError(f"the RLE counts do not fill a mask of {width}x{height}")
     rle = {"size": [height, width], "counts": counts}
-    return (
-        rle if isinstance(counts, str) else _to_json_rle(mask_utils.frPyObjects(rle, height, width))
-    )
+    return rle if is_compressed else _to_json_rle(mask_utils.frPyObjects(rle, height, width))
 
 
 def _decompress_counts(text: str) -> np.ndarray:
@@ -156,23 +150,20 @@ class Patch(NamedTuple):
         """Return the compressed RLE of the patch in an image of `height` x `width`."""
         columns = np.pad(self.pixels.T, ((0, 0), (1, 1)))
         column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
-        edges, edge_counts = np.unique(
-            (column + self.x) * height + row + self.y, return_counts=True
-        )
+        positions = (column + self.x) * height + row + self.y
+        edges, edge_counts = np.unique(positions, return_counts=True)
         # A run that leaves the bottom of a column and enters the top of the next is one run.
         edges = edges[(edge_counts == 1) & (edges < height * width)]
         counts = np.diff(edges, prepend=0, append=height * width).tolist()
-        return _to_json_rle(
-            mask_utils.frPyObjects({"size": [height, width], "counts": counts}, height, width)
-        )
+        rle = {"size": [height, width], "counts": counts}
+        return _to_json_rle(mask_utils.frPyObjects(rle, height, width))
 
     def to_polygons(self) -> list[list[float]]:
         """Return one flat polygon per region. A zero-width cut joins each hole to its outline."""
         if not self.pixels.any():
             return []
-        contours = contour_generator(
-            z=np.pad(self.pixels, 1).astype(float), fill_type="OuterOffset"
-        )
+        values = np.pad(self.pixels, 1).astype(float)
+        contours = contour_generator(z=values, fill_type="OuterOffset")
         polygons = []
         for points, starts in zip(*contours.filled(0.5, 2)):
             outline, *holes = (
@@ -185,10 +176,8 @@ class Patch(NamedTuple):
     def union(self, other: "Patch") -> "Patch":
         patches = (self, other)
         x, y = min(patch.x for patch in patches), min(patch.y for patch in patches)
-        shape = np.max(
-            [np.add(patch.pixels.shape, (patch.y - y, patch.x - x)) for patch in patches], 0
-        )
-        pixels = np.zeros(shape.tolist(), bool)
+        ends = [np.add(patch.pixels.shape, (patch.y - y, patch.x - x)) for patch in patches]
+        pixels = np.zeros(np.max(ends, 0).tolist(), bool)
         for patch in patches:
             height, width = patch.pixels.shape
             pixels[patch.y - y :, patch.x - x :][:height, :width] |= patch.pixels
@@ -200,7 +189,7 @@ def _drop_collinear_points(ring: np.ndarray) -> np.ndarray:
 
 
 def join_holes(outline: np.ndarray, holes: list[np.ndarray]) -> np.ndarray:
-    """Go from the outline's nearest point around each hole and back along the same line."""
+    """Return one ring, in which a zero-width cut joins each of `holes` to `outline`."""
     indices = [int(np.square(outline - hole[0]).sum(1).argmin()) for hole in holes]
     segments, start = list[np.ndarray](), 0
     for index, hole in sorted(zip(indices, holes), key=lambda pair: pair[0]):

@@ -163,9 +163,7 @@ def get_pixel_range(records: Iterable[Record]) -> tuple[float, ...]:
 
 def has_masks(records: list[Record]) -> bool:
     return any(
-        annotation.get("segmentation")
-        for record in records
-        for annotation in get_training_annotations(record)
+        x.get("segmentation") for record in records for x in get_training_annotations(record)
     )
 
 

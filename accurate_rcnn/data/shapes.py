@@ -36,14 +36,11 @@ def draw_shapes(
         for index in range(image_count):
             image, scene_annotations = _draw_scene(generator, size)
             image.save(directory / split / f"{index}.jpg", quality=92)
-            images.append(
-                {"id": index, "file_name": f"{index}.jpg", "width": size[0], "height": size[1]}
-            )
+            file_name, (width, height) = f"{index}.jpg", size
+            images.append({"id": index, "file_name": file_name, "width": width, "height": height})
             for annotation in scene_annotations:
                 annotations.append({"id": len(annotations) + 1, "image_id": index, **annotation})
-        categories = [
-            {"id": index, "name": name} for index, name in enumerate(_VERTEX_RADII_BY_CLASS, 1)
-        ]
+        categories = [{"id": key, "name": x} for key, x in enumerate(_VERTEX_RADII_BY_CLASS, 1)]
         content = {"images": images, "annotations": annotations, "categories": categories}
         write_json(directory / split / "annotations.json", content, indent=None)
 
@@ -52,37 +49,24 @@ def _draw_scene(
     generator: np.random.Generator, size: tuple[int, int]
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
     background = Image.fromarray(generator.integers(20, 110, (6, 8, 3), np.uint8))
-    image = background.resize(
-        (size[0] * _SUPERSAMPLING, size[1] * _SUPERSAMPLING), Image.Resampling.BICUBIC
-    )
+    canvas_size = size[0] * _SUPERSAMPLING, size[1] * _SUPERSAMPLING
+    image = background.resize(canvas_size, Image.Resampling.BICUBIC)
     canvas, annotations = ImageDraw.Draw(image), []
     occupied_circles: list[tuple[np.ndarray, float]] = []
     for _ in range(generator.integers(3, 9)):
         radius = generator.uniform(0.07, 0.2) * min(size)
         centre = generator.uniform(1.1 * radius, np.array(size) - 1.1 * radius)
-        if any(
-            np.hypot(*(centre - other_centre)) < 0.9 * (radius + other_radius)
-            for other_centre, other_radius in occupied_circles
-        ):
+        if any(np.hypot(*(centre - c)) < 0.9 * (radius + r) for c, r in occupied_circles):
             continue
         occupied_circles.append((centre, radius))
         class_index = int(generator.integers(len(_VERTEX_RADII_BY_CLASS)))
         vertex_radii = radius * np.array(list(_VERTEX_RADII_BY_CLASS.values())[class_index])
-        angles = generator.uniform(0, 2 * np.pi) + np.linspace(
-            0, 2 * np.pi, len(vertex_radii), endpoint=False
-        )
+        angles = np.linspace(0, 2 * np.pi, len(vertex_radii), endpoint=False)
+        angles += generator.uniform(0, 2 * np.pi)
         vertices = centre + vertex_radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
-        canvas.polygon(
-            (vertices * _SUPERSAMPLING).ravel().tolist(),
-            fill=tuple(generator.integers(110, 256, 3).tolist()),
-        )
-        box = np.concatenate([vertices.min(0), np.ptp(vertices, axis=0)])
+        colour = tuple(generator.integers(110, 256, 3).tolist())
+        canvas.polygon((vertices * _SUPERSAMPLING).ravel().tolist(), fill=colour)
+        box = np.concatenate([vertices.min(0), np.ptp(vertices, axis=0)]).round(2).tolist()
         polygon = vertices.ravel().round(2).tolist()
-        annotations.append(
-            {
-                "category_id": class_index + 1,
-                "bbox": box.round(2).tolist(),
-                "segmentation": [polygon],
-            }
-        )
+        annotations.append({"category_id": class_index + 1, "bbox": box, "segmentation": [polygon]})
     return image.reduce(_SUPERSAMPLING), annotations

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import chain
 
 from ...errors import format_names
 from ..paths import normalize_name, parse_split_name
@@ -20,32 +21,24 @@ def find_problems(dataset: Dataset) -> list[Problem]:
         spellings[normalize_name(name)].append(name)
     for names in spellings.values():
         if len(names) > 1:
-            message = (
-                f"{format_names(map(repr, names))} are separate classes that differ only in case."
-            )
+            listing = format_names(map(repr, names))
+            message = f"{listing} are separate classes that differ only in case."
             problems.append(Problem(ProblemType.SIMILAR_CLASS_NAMES, ".", message))
     if "train" not in dataset.splits:
-        problems.append(
-            Problem(ProblemType.NO_TRAINING_SPLIT, ".", describe_missing_training_split(dataset))
-        )
+        message = describe_missing_training_split(dataset)
+        problems.append(Problem(ProblemType.NO_TRAINING_SPLIT, ".", message))
     return problems
 
 
 def count_objects_per_class(records: list[Record]) -> Counter[int]:
-    return Counter(
-        annotation["category_id"]
-        for record in records
-        for annotation in get_training_annotations(record)
-    )
+    return Counter(x["category_id"] for record in records for x in get_training_annotations(record))
 
 
 def _find_missing_classes(dataset: Dataset) -> list[Problem]:
     problems = []
     for split, records in dataset.splits.items():
         counts = count_objects_per_class(records)
-        if missing_classes := [
-            name for label, name in enumerate(dataset.classes) if not counts[label]
-        ]:
+        if missing_classes := [x for label, x in enumerate(dataset.classes) if not counts[label]]:
             effect = "learned" if split == "train" else "scored"
             names = format_names(map(repr, missing_classes), 30)
             message = f"{split} has no {names}, which cannot be {effect} there."
@@ -94,11 +87,8 @@ def _find_instance_suffixes(dataset: Dataset) -> list[Problem]:
     for label, name in enumerate(dataset.classes):
         if match := re.fullmatch(r"(.*[^\W\d_])[-_ ]?\d{1,3}", name):
             labels_by_base[match[1]].add(label)
-    records = (
-        [record for split in dataset.splits.values() for record in split] if labels_by_base else []
-    )
     repeated_labels, cooccurring_bases = set(), set()
-    for record in records:
+    for record in chain(*dataset.splits.values()) if labels_by_base else ():
         counts = count_objects_per_class([record])
         repeated_labels |= {label for label in counts if counts[label] > 1}
         cooccurring_bases |= {

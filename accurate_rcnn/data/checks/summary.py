@@ -1,6 +1,7 @@
 """A data set's counts and problems, as `accurate-rcnn check` prints them."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,9 @@ def summarize_dataset(dataset: Dataset) -> dict[str, Any]:
     return {
         "format": dataset.format,
         "classes": dataset.classes,
-        "splits": {
-            name: _summarize_split(dataset, records) for name, records in dataset.splits.items()
-        },
+        "splits": {name: _summarize_split(dataset, x) for name, x in dataset.splits.items()},
         "validation_held_out": dataset.held_out,
-        "pixel_range": get_pixel_range(
-            record for split in dataset.splits.values() for record in split
-        ),
+        "pixel_range": get_pixel_range(chain(*dataset.splits.values())),
         "problems": [problem._asdict() for problem in find_problems(dataset)],
     }
 
@@ -44,9 +41,7 @@ def _summarize_split(dataset: Dataset, records: list[Record]) -> dict[str, Any]:
 
 def compute_box_sizes(records: list[Record]) -> np.ndarray:
     """Return float [N]: the square root of each non-crowd box's area, in pixels."""
-    boxes = (
-        annotation["bbox"] for record in records for annotation in get_training_annotations(record)
-    )
+    boxes = (x["bbox"] for record in records for x in get_training_annotations(record))
     return np.sqrt(np.fromiter(((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in boxes), float))
 
 
@@ -71,12 +66,8 @@ def describe_dataset(
     if any(draft_counts := [split["model_labelled_images"] for split in splits.values()]):
         rows.insert(1, ["  model-labelled (never scored)", *draft_counts])
     for name in classes[:max_class_count]:
-        rows.append(
-            [
-                f"  {escape_control_characters(name)}",
-                *(split["objects_per_class"][name] for split in splits.values()),
-            ]
-        )
+        counts = [split["objects_per_class"][name] for split in splits.values()]
+        rows.append([f"  {escape_control_characters(name)}", *counts])
     if len(classes) > max_class_count:
         rows.append([f"  and {len(classes) - max_class_count:,} more classes"])
     if any(split["crowds"] for split in splits.values()):
@@ -85,13 +76,11 @@ def describe_dataset(
     rows.append(["box size, px: min / median / max", *sizes])
 
     mask_status = "with masks" if any(split["masks"] for split in splits.values()) else "boxes only"
-    lines = [f"{summary['format']} data, {len(classes):,} classes, {mask_status}"]
     alignment = ["left"] + ["right"] * len(splits)
-    lines.append(
-        tabulate(
-            rows, ["", *splits], colalign=alignment, disable_numparse=True, preserve_whitespace=True
-        )
+    table = tabulate(
+        rows, ["", *splits], colalign=alignment, disable_numparse=True, preserve_whitespace=True
     )
+    lines = [f"{summary['format']} data, {len(classes):,} classes, {mask_status}", table]
     if pixel_range := summary["pixel_range"]:
         lines.append("Pixel values from {:g} to {:g} are scaled to 8 bits.".format(*pixel_range))
     if summary["validation_held_out"]:
@@ -118,9 +107,6 @@ def describe_problems(problems: list[dict[str, str]], max_problems_per_type: int
         for problem in group[:max_problems_per_type]:
             prefix = "" if problem["file"] == "." else f"{problem['file']}: "
             lines.append("  " + escape_control_characters(prefix + problem["message"]))
-        if len(group) > max_problems_per_type:
-            lines.append(
-                f"  and {len(group) - max_problems_per_type:,} more; `accurate-rcnn check "
-                f"--json` lists all"
-            )
+        if (omitted_count := len(group) - max_problems_per_type) > 0:
+            lines.append(f"  and {omitted_count:,} more; `accurate-rcnn check --json` lists all")
     return lines

@@ -40,7 +40,7 @@ class ImageInfo(NamedTuple):
     preview: bytes
     encoding: int
     value_range: PixelRange | None  # of an image with more than 8 bits
-    unread_content: str  # a message about ignored pages or an ignored alpha channel, or ""
+    warning: str  # a message about ignored pages or an ignored alpha channel, or ""
 
 
 def read_image(path: str | Path, shrink: int = 1, pixel_range: Sequence[float] = ()) -> np.ndarray:
@@ -124,7 +124,7 @@ def convert_to_rgb(
 def probe_image(path: str | Path) -> ImageInfo:
     """Verify that `path` decodes, at reduced size if possible, and return its `ImageInfo`."""
     with _open_image(path) as (image, content):
-        size, page_count, unread_content = image.size, _count_pages(image), ""
+        size, page_count, warning = image.size, _count_pages(image), ""
         encoding = zlib.crc32(f"{image.format}{getattr(image, 'quantization', '')}".encode())
         draft = image.draft("L", (2 * THUMBNAIL_SIDE,) * 2)
         values = _load_high_depth_values(image, content)
@@ -136,23 +136,15 @@ def probe_image(path: str | Path) -> ImageInfo:
             image = Image.fromarray(convert_to_8_bits(values, choose_range([value_range])))
         elif image.has_transparency_data:
             image, is_alpha_dropped = _flatten_alpha(image.convert("RGBA"))
-            unread_content = "Its alpha channel is not read." * is_alpha_dropped
+            warning = "Its alpha channel is not read." * is_alpha_dropped
         if page_count > 1:
-            unread_content = describe_unread_pages(page_count)
+            warning = describe_unread_pages(page_count)
         digest = hashlib.sha256(content).hexdigest()[:16]
         thumbnail = _compute_thumbnail(image, draft[1] if draft else None)
         fingerprint = compute_fingerprint(np.asarray(thumbnail), digest)
         preview = thumbnail.reduce(THUMBNAIL_SIDE // 16).convert("L").tobytes()
     return ImageInfo(
-        width,
-        height,
-        orientation,
-        digest,
-        fingerprint,
-        preview,
-        encoding,
-        value_range,
-        unread_content,
+        width, height, orientation, digest, fingerprint, preview, encoding, value_range, warning
     )
 
 
@@ -222,9 +214,8 @@ def _flatten_alpha(image: Image.Image) -> tuple[Image.Image, bool]:
     is_binary = (is_transparent | (alpha == 255)).mean() > 0.5
     if not (is_binary and alpha.any() and (transparent_colours == transparent_colours[:1]).all()):
         return image.convert("RGB"), True
-    background = Image.new(
-        "RGB", image.size, "black" if colours[~is_transparent].mean() > 127 else "white"
-    )
+    is_light = colours[~is_transparent].mean() > 127
+    background = Image.new("RGB", image.size, "black" if is_light else "white")
     background.paste(image, mask=image)
     return background, False
 
@@ -241,13 +232,10 @@ def _load_high_depth_values(image: Image.Image, content: bytes) -> np.ndarray | 
 def _open_image(
     path: str | Path, content: bytes | None = None
 ) -> Iterator[tuple[Image.Image, bytes]]:
-    if content is None:
-        is_embedded = str(path).lower().endswith(".json")
-        content = (
-            _read_embedded_image(Path(path))
-            if is_embedded
-            else read_bytes(Path(path), MAX_IMAGE_BYTES)
-        )
+    if content is None and str(path).lower().endswith(".json"):
+        content = _read_embedded_image(Path(path))
+    elif content is None:
+        content = read_bytes(Path(path), MAX_IMAGE_BYTES)
     limit_message = f"{path} has more than the limit of {MAX_PIXELS:,} pixels."
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:

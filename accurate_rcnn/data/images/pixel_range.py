@@ -39,13 +39,9 @@ def choose_range(image_ranges: Sequence[PixelRange]) -> PixelRange:
     lows, highs = zip(*image_ranges)
     low = float(np.percentile(lows, _OUTLIER_PERCENT, method="nearest"))
     high = float(np.percentile(highs, 100 - _OUTLIER_PERCENT, method="nearest"))
-    maximum = next((maximum for maximum in _SENSOR_MAXIMA if high <= maximum), None)
-    if (
-        maximum
-        and low >= 0
-        and high - low >= _MIN_USED_FRACTION * maximum
-        and high >= _MIN_PEAK_FRACTION * maximum
-    ):
+    maximum = next((maximum for maximum in _SENSOR_MAXIMA if high <= maximum), 0)
+    fills_range = high - low >= _MIN_USED_FRACTION * maximum
+    if maximum and low >= 0 and fills_range and high >= _MIN_PEAK_FRACTION * maximum:
         return 0.0, float(maximum)
     margin = _MARGIN * (high - low) or 1.0
     return low - margin, high + margin

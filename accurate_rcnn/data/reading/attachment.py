@@ -5,7 +5,6 @@ from collections import defaultdict
 from ...errors import UserError
 from ..paths import UNSUPPORTED_SUFFIXES, get_directory, get_stem, infer_split
 from ..problem_types import ProblemType
-from ..records import Problem
 from .file_index import FileIndex
 from .formats.labels import Entry, Labels
 from .names import get_directory_key, score_name_match
@@ -50,35 +49,25 @@ def _check_directories(file_index: FileIndex, labels: Labels) -> None:
             path = entry.names[0].replace("\\", "/") if entry.is_listed else entry.source
             entries_by_directories[get_directory(path), get_directory(entry.image)].append(entry)
     image_keys = set(map(get_directory_key, set(map(get_directory, file_index.images))))
-    stated_keys = {
-        get_directory_key(stated_directory) for stated_directory, _ in entries_by_directories
-    }
+    stated_keys = {get_directory_key(directory) for directory, _ in entries_by_directories}
     for (stated_directory, image_directory), entries in entries_by_directories.items():
-        stated_key, image_key, entry = (
-            get_directory_key(stated_directory),
-            get_directory_key(image_directory),
-            entries[0],
-        )
-        if (
-            not (stated_key and image_key)
-            or stated_key[-1] in image_key
-            or image_key[-1] in stated_key
-        ):
+        stated_key, image_key = map(get_directory_key, (stated_directory, image_directory))
+        if not (stated_key and image_key):
+            continue
+        if stated_key[-1] in image_key or image_key[-1] in stated_key:
             continue
         if (split := infer_split(stated_key[-1])) and split == infer_split(image_key[-1]):
             continue
         if stated_key in image_keys or image_key in stated_keys:
             for entry in entries:
                 entry.image = None
-        elif entry.is_listed or len(stated_key) < len(stated_directory.split("/")):
+        elif entries[0].is_listed or len(stated_key) < len(stated_directory.split("/")):
             message = (
                 f"{len(entries):,} images in {image_directory} are substituted for those of "
                 f"{stated_directory}, which does not exist. "
                 "Draw the labels with `check --output` to verify them."
             )
-            labels.problems.append(
-                Problem(ProblemType.DIRECTORY_SUBSTITUTED, entry.source, message)
-            )
+            labels.report(ProblemType.DIRECTORY_SUBSTITUTED, entries[0].source, message)
 
 
 def merge_formats(all_labels: list[Labels]) -> Labels:
@@ -94,10 +83,8 @@ def merge_formats(all_labels: list[Labels]) -> Labels:
     """
     labels = all_labels[0]
     for other_labels in all_labels[1:]:
-        class_names, entry_by_image = (
-            list(other_labels.classes),
-            {entry.image: entry for entry in labels.entries},
-        )
+        class_names = list(other_labels.classes)
+        entry_by_image = {entry.image: entry for entry in labels.entries}
         entry_count = len(labels.entries)
         unattached_stems = {get_stem(entry.names[0]) for entry in labels.entries if not entry.image}
         for entry in other_labels.entries:
@@ -107,9 +94,8 @@ def merge_formats(all_labels: list[Labels]) -> Labels:
                     entry.class_names = class_names if other_labels.has_class_names else []
             elif entry.image or get_stem(entry.names[0]) not in unattached_stems:
                 for annotation in entry.annotations:
-                    annotation["category_id"] = labels.register_class(
-                        class_names[annotation["category_id"]]
-                    )
+                    class_name = class_names[annotation["category_id"]]
+                    annotation["category_id"] = labels.register_class(class_name)
                 labels.entries.append(entry)
         labels.stated_splits |= other_labels.stated_splits
         if len(labels.entries) > entry_count:
@@ -143,17 +129,14 @@ def report_unlabelled_images(file_index: FileIndex, labels: Labels, all_formats:
     missing_count = sum(get_directory(image) in labelled_directories for image in unlabelled_images)
     has_backgrounds = all_formats == ["YOLO"] and missing_count <= len(labelled_images)
     for image in unlabelled_images:
-        if (
-            has_backgrounds
-            and get_directory(image) in labelled_directories
-            and get_stem(image) not in unresolved_names
-        ):
+        is_background = has_backgrounds and get_directory(image) in labelled_directories
+        if is_background and get_stem(image) not in unresolved_names:
             labels.entries.append(Entry(image, [image], image=image, is_normalized=True))
             message = "It has no label file, which in YOLO means that it shows no objects."
-            labels.problems.append(Problem(ProblemType.TAKEN_AS_BACKGROUND, image, message))
+            labels.report(ProblemType.TAKEN_AS_BACKGROUND, image, message)
         elif get_stem(image) not in ambiguous_stems:  # those are reported with their entries
             message = "No annotation file has labels for it, so it is left out."
-            labels.problems.append(Problem(ProblemType.UNLABELLED_IMAGE, image, message))
+            labels.report(ProblemType.UNLABELLED_IMAGE, image, message)
     for path in file_index.list_files(*sorted(UNSUPPORTED_SUFFIXES)):
         message = "This type of image cannot be decoded. Convert it to JPEG, PNG or TIFF."
-        labels.problems.append(Problem(ProblemType.UNREAD_FILE, path, message))
+        labels.report(ProblemType.UNREAD_FILE, path, message)

@@ -10,13 +10,8 @@ from ..images.pixel_range import choose_range
 from ..images.probing import probe_images
 from ..paths import get_stem
 from ..problem_types import ProblemType
-from ..records import Dataset, Problem, Record, normalize_id
-from .entries import (
-    UnusableEntryError,
-    get_verified_size,
-    have_same_objects,
-    select_usable_annotations,
-)
+from ..records import Dataset, Record, normalize_id
+from .entries import UnusableEntryError, get_verified_size, have_same_objects, select_annotations
 from .formats.labels import Entry, Labels
 
 # A fraction of the images that two files label. Above it, one entire file is probably outdated.
@@ -24,16 +19,15 @@ _MAX_CONFLICT_FRACTION = 0.1
 
 
 class DatasetBuilder:
-    """Validates entries against their images and converts them to records."""
+    """Validates entries against their images and converts them to records.
+
+    Args:
+        root: the directory to which the paths in `labels` are relative.
+        labels: the entries, with images attached. Problems are appended to it.
+        open_images: False opens only the images whose size is not stated.
+    """
 
     def __init__(self, root: Path, labels: Labels, open_images: bool) -> None:
-        """Store the inputs of `build`.
-
-        Args:
-            root: the directory to which the paths in `labels` are relative.
-            labels: the entries, with images attached. Problems are appended to it.
-            open_images: False opens only the images whose size is not stated.
-        """
         self.root, self.labels, self.open_images = os.path.abspath(root), labels, open_images
         self.class_names = list(labels.classes)
         self.image_infos: dict[str, ImageInfo | UserError] = {}
@@ -68,16 +62,12 @@ class DatasetBuilder:
                 for annotation in record["annotations"]:
                     annotation["category_id"] = indices[self.class_names[annotation["category_id"]]]
         for name, split_entries in splits.items():
-            usable_records = dataset.splits[name] = [
-                built_record
-                for entry in split_entries
-                if (built_record := record_by_entry_id[id(entry)])
-            ]
+            records = (record_by_entry_id[id(entry)] for entry in split_entries)
+            usable_records = dataset.splits[name] = list(filter(None, records))
             make_ids_unique(usable_records, self.root)
             dataset.skipped_counts[name] = len(split_entries) - len(usable_records)
-            dataset.categories[name] = (
-                labels.categories.get(split_entries[0].source, {}) if split_entries else {}
-            )
+            source = split_entries[0].source if split_entries else ""
+            dataset.categories[name] = labels.categories.get(source, {})
         set_pixel_range(list(filter(None, record_by_entry_id.values())))
         return dataset
 
@@ -91,9 +81,7 @@ class DatasetBuilder:
                 primary.annotations += entry.annotations
                 primary.rejection, entry.annotations = primary.rejection or entry.rejection, []
             else:
-                primary.alternatives += [
-                    other for other in (entry, *entry.alternatives) if not other.rejection
-                ]
+                primary.alternatives += [x for x in (entry, *entry.alternatives) if not x.rejection]
         return list(entry_by_image.values())
 
     def _needs_image(self, entry: Entry) -> bool:
@@ -105,18 +93,15 @@ class DatasetBuilder:
         except UnusableEntryError as error:
             image = entry.image or entry.names[0]
             file = image if error.problem_type == ProblemType.UNREADABLE_IMAGE else entry.source
-            self.labels.problems.append(
-                Problem(error.problem_type, file, f"{error} {image} is left out.")
-            )
+            self.labels.report(error.problem_type, file, f"{error} {image} is left out.")
             return None
 
     def _build_record(self, entry: Entry) -> Record:
         if entry.rejection:
             raise UnusableEntryError(*entry.rejection)
         if entry.image is None and (self.open_images or entry.is_normalized):
-            raise UnusableEntryError(
-                ProblemType.MISSING_IMAGE, f"No image is called '{entry.names[0]}'."
-            )
+            message = f"No image is called '{entry.names[0]}'."
+            raise UnusableEntryError(ProblemType.MISSING_IMAGE, message)
         image_info = self.image_infos.get(entry.image or "")
         if isinstance(image_info, UserError):
             raise UnusableEntryError(ProblemType.UNREADABLE_IMAGE, str(image_info))
@@ -127,9 +112,7 @@ class DatasetBuilder:
             "image_id": get_stem(name) if entry.image_id is None else entry.image_id,
             "width": size[0] if size else 0,
             "height": size[1] if size else 0,
-            "annotations": select_usable_annotations(
-                entry, size, self.class_names, self.labels.problems
-            ),
+            "annotations": select_annotations(entry, size, self.class_names, self.labels.problems),
         }
         if entry.is_draft:
             record["is_draft"] = True
@@ -140,12 +123,11 @@ class DatasetBuilder:
         return record
 
     def _compare_alternative(self, entry: Entry, record: Record, alternative: Entry) -> None:
-        class_names = (
-            self.class_names if alternative.class_names is None else alternative.class_names
-        )
+        other_names = alternative.class_names
+        class_names = self.class_names if other_names is None else other_names
         size = (record["width"], record["height"]) if record["width"] else None
         try:
-            annotations = select_usable_annotations(alternative, size, class_names, [])
+            annotations = select_annotations(alternative, size, class_names, [])
         except UnusableEntryError:
             return
         primary_names = self.class_names if self.labels.has_class_names else []
@@ -168,21 +150,17 @@ class DatasetBuilder:
         record["preview"], record["encoding"] = image_info.preview, image_info.encoding
         if image_info.value_range:
             record["pixel_range"] = image_info.value_range
-        image, problems = str(entry.image), self.labels.problems
-        if image_info.unread_content:
-            problems.append(
-                Problem(ProblemType.PARTLY_READ_IMAGE, image, image_info.unread_content)
-            )
-        is_confirmed = (
-            image_info.orientation >= 5 and entry.size and image_info.width != image_info.height
-        )
+        if image_info.warning:
+            self.labels.report(ProblemType.PARTLY_READ_IMAGE, str(entry.image), image_info.warning)
+        swaps_sides = image_info.orientation >= 5 and image_info.width != image_info.height
+        is_confirmed = swaps_sides and entry.size
         if image_info.orientation > 1 and record["annotations"] and not is_confirmed:
             message = (
                 f"It has EXIF orientation {image_info.orientation}, and its labels are assumed "
                 "to fit the upright image. Draw them with `check --output`; if they do not, "
                 "remove the tag."
             )
-            problems.append(Problem(ProblemType.ROTATED_BY_EXIF, image, message))
+            self.labels.report(ProblemType.ROTATED_BY_EXIF, str(entry.image), message)
 
 
 def make_ids_unique(records: list[Record], root: str) -> None:

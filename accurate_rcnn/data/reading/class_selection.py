@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import UserError, format_names
-from ..records import Dataset, match_spellings, relabel_records
+from ..records import Dataset, assign_category_ids, match_spellings, relabel_records
 
 
 def split_class_list(text: str) -> list[str]:
@@ -54,7 +54,7 @@ def map_classes(dataset: Dataset, class_map: dict[str, str]) -> Dataset:
     classes = list(dict.fromkeys(class_map.values()))
     labels = [classes.index(name) if name else None for name in new_names.values()]
     # Results files keep the data's own category ids.
-    default_categories: dict[int | str, str] = dict(enumerate(dataset.classes, 1))
+    default_categories = assign_category_ids(dataset.classes)
     categories = {
         split: {
             key: new_names.get(name) or f"{name} (not selected)"

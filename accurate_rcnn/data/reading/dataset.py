@@ -33,12 +33,12 @@ def read_dataset(
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a directory of labelled images.")
-    file_index, labels = _read_directory(path) if path.is_dir() else _read_file(path)
-    splits = (
-        assign_splits(file_index, labels, lists)
-        if path.is_dir()
-        else assign_splits_by_field(labels)
-    )
+    if path.is_dir():
+        file_index, labels = _read_directory(path)
+        splits = assign_splits(file_index, labels, lists)
+    else:
+        file_index, labels = _read_file(path)
+        splits = assign_splits_by_field(labels)
     return DatasetBuilder(file_index.root, labels, open_images).build(path, splits)
 
 
@@ -63,18 +63,14 @@ def _read_directory(root: Path) -> tuple[FileIndex, Labels]:
     all_labels.sort(key=_rank_format, reverse=True)
     labels = merge_formats(all_labels)
     labels.problems += problems
-    report_unlabelled_images(
-        file_index, labels, [format_labels.format for format_labels in all_labels]
-    )
+    report_unlabelled_images(file_index, labels, [x.format for x in all_labels])
     return file_index, labels
 
 
 def _rank_format(labels: Labels) -> tuple[bool | int, ...]:
     """Return a sort key. The highest format is read where two agree, and sets the class order."""
     entries = [entry for entry in labels.entries if entry.rejection is None]
-    has_masks = any(
-        "segmentation" in annotation for entry in entries for annotation in entry.annotations
-    )
+    has_masks = any("segmentation" in x for entry in entries for x in entry.annotations)
     return (
         labels.format == "COCO",
         has_masks,

@@ -44,7 +44,7 @@ def get_verified_size(entry: Entry, image_info: ImageInfo) -> tuple[int, int]:
     raise UnusableEntryError(ProblemType.SIZE_MISMATCH, description + remedy)
 
 
-def select_usable_annotations(
+def select_annotations(
     entry: Entry, size: tuple[int, int] | None, class_names: list[str], problems: list[Problem]
 ) -> list[Annotation]:
     """Return the annotations of `entry` in pixels, without empty, outside or duplicate boxes.
@@ -63,59 +63,49 @@ def select_usable_annotations(
     """
 
     def get_class_name(annotation: Annotation) -> str:
-        return (
-            class_names[annotation["category_id"]]
-            if class_names
-            else str(annotation["category_id"])
-        )
+        label = annotation["category_id"]
+        return class_names[label] if class_names else str(label)
+
+    def report_box(problem_type: ProblemType, annotation: Annotation, effect: str) -> None:
+        description = f"'{get_class_name(annotation)}' at ({_format_box(annotation['bbox'])})"
+        message = f"{description} in {entry.image or entry.names[0]} {effect}."
+        problems.append(Problem(problem_type, entry.source, message))
 
     annotations = entry.annotations
     if entry.is_normalized and size:
         annotations = [_scale_to_pixels(annotation, size) for annotation in annotations]
-    elif annotations and all(
-        0 < max(annotation["bbox"]) <= _PIXEL_TOLERANCE for annotation in annotations
-    ):
+    elif annotations and all(0 < max(x["bbox"]) <= _PIXEL_TOLERANCE for x in annotations):
         message = "All coordinates are between 0 and 1, but this format is in pixels. Scale them."
         raise UnusableEntryError(ProblemType.NORMALIZED_COORDINATES, message)
-
     width, height = size or (float("inf"), float("inf"))
-    usable_annotations, annotations_by_box = (
-        [],
-        defaultdict[tuple[float, ...], list[Annotation]](list),
-    )
+    max_x, max_y = width + _PIXEL_TOLERANCE, height + _PIXEL_TOLERANCE
+    usable_annotations = []
+    annotations_by_box = defaultdict[tuple[float, ...], list[Annotation]](list)
     for annotation in annotations:
         x1, y1, x2, y2 = annotation["bbox"]
-        problem = None
         if x2 <= x1 or y2 <= y1:
-            problem = ProblemType.EMPTY_BOX, "has no area, so it is left out"
+            report_box(ProblemType.EMPTY_BOX, annotation, "has no area, so it is left out")
         elif x2 <= 0 or y2 <= 0 or x1 >= width or y1 >= height:
-            problem = (
-                ProblemType.BOX_OUTSIDE_IMAGE,
-                f"is outside the image of {width}x{height}, so it is left out",
-            )
+            effect = f"is outside the image of {width}x{height}, so it is left out"
+            report_box(ProblemType.BOX_OUTSIDE_IMAGE, annotation, effect)
         elif annotation in annotations_by_box[x1, y1, x2, y2]:
-            problem = ProblemType.DUPLICATE_ANNOTATION, "is duplicated, and is counted once"
+            effect = "is duplicated, and is counted once"
+            report_box(ProblemType.DUPLICATE_ANNOTATION, annotation, effect)
         else:
-            if (
-                min(x1, y1) < -_PIXEL_TOLERANCE
-                or x2 > width + _PIXEL_TOLERANCE
-                or y2 > height + _PIXEL_TOLERANCE
-            ):
-                problem = (
-                    ProblemType.BOX_PARTLY_OUTSIDE_IMAGE,
-                    f"is clipped to {width}x{height} in training",
-                )
             if size and "segmentation" in annotation:
                 check_mask(annotation["segmentation"], size)
             if "segmentation" in annotation:
                 _check_mask_in_box(annotation, get_class_name(annotation))
+            if min(x1, y1) < -_PIXEL_TOLERANCE or x2 > max_x or y2 > max_y:
+                effect = f"is clipped to {width}x{height} in training"
+                report_box(ProblemType.BOX_PARTLY_OUTSIDE_IMAGE, annotation, effect)
             usable_annotations.append(annotation)
             annotations_by_box[x1, y1, x2, y2].append(annotation)
-        if problem:
-            description = f"'{get_class_name(annotation)}' at ({x1:g}, {y1:g}, {x2:g}, {y2:g})"
-            message = f"{description} in {entry.image or entry.names[0]} {problem[1]}."
-            problems.append(Problem(problem[0], entry.source, message))
     return usable_annotations
+
+
+def _format_box(box: list[float]) -> str:
+    return ", ".join(f"{value:g}" for value in box)
 
 
 def have_same_objects(
@@ -137,22 +127,16 @@ def have_same_objects(
     """
     is_match = np.zeros((len(first), len(second)), bool)
     if first and second:
-        boxes, other_boxes = (
-            np.array([annotation["bbox"] for annotation in annotations])
-            for annotations in (first, second)
-        )
+        boxes, other_boxes = (np.array([x["bbox"] for x in side]) for side in (first, second))
         tolerances = 2 * _PIXEL_TOLERANCE + 0.1 * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
         for row, (box, tolerance) in enumerate(zip(boxes, tolerances)):
             is_match[row] = (np.abs(other_boxes - box) <= tolerance).all(1)
     if shared_names := set(map(str.casefold, first_names)) & set(map(str.casefold, second_names)):
         for row, column in np.argwhere(is_match).tolist():
-            pair = (
-                first_names[first[row]["category_id"]],
-                second_names[second[column]["category_id"]],
-            )
+            name = first_names[first[row]["category_id"]].casefold()
+            other_name = second_names[second[column]["category_id"]].casefold()
             # A name that only one file has may be a synonym of the other file's class.
-            is_renamed = shared_names.isdisjoint(map(str.casefold, pair))
-            is_match[row, column] = is_renamed or pair[0].casefold() == pair[1].casefold()
+            is_match[row, column] = name == other_name or not shared_names & {name, other_name}
     # Converters drop crowds and difficult objects.
     return all(
         is_matched or annotation.get("iscrowd") or annotation.get("difficult")
@@ -168,7 +152,7 @@ def _check_mask_in_box(annotation: Annotation, class_name: str) -> None:
         box[i] - _PIXEL_TOLERANCE <= centre[i] <= box[i + 2] + _PIXEL_TOLERANCE for i in (0, 1)
     )
     if any(mask_box) and not is_inside:
-        corners = (", ".join(f"{value:g}" for value in values) for values in (box, mask_box))
+        corners = map(_format_box, (box, mask_box))
         message = "'{}' has its box at ({}) and its mask at ({}).".format(class_name, *corners)
         raise UnusableEntryError(ProblemType.BOX_MASK_MISMATCH, message)
 
@@ -193,6 +177,5 @@ def check_mask(mask: list[list[float]] | dict, size: tuple[int, int]) -> None:
             raise UnusableEntryError(ProblemType.SIZE_MISMATCH, message)
     # Rasterising takes memory in proportion to a polygon's perimeter.
     elif any(max(max(polygon), -min(polygon)) > 10 * max(size) for polygon in mask):
-        raise UnusableEntryError(
-            ProblemType.BAD_ANNOTATION, "A polygon extends far outside the image."
-        )
+        message = "A polygon extends far outside the image."
+        raise UnusableEntryError(ProblemType.BAD_ANNOTATION, message)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import UserError
+from ...utils.files import read_text
 from ...utils.output_directory import (
     DRAFT_IMAGE_DIRECTORY,
     DRAFT_NAME,
@@ -14,7 +15,7 @@ from ...utils.output_directory import (
     list_generated_paths,
 )
 from ..images.decoding import is_label_image
-from ..limits import MAX_DIRECTORY_DEPTH
+from ..limits import MAX_DIRECTORY_DEPTH, MAX_LABEL_FILE_BYTES
 from ..paths import IMAGE_SUFFIXES, get_directory, get_stem, get_suffix, normalize_name
 from .names import NameIndex, get_directory_key
 
@@ -75,6 +76,10 @@ class FileIndex:
         """Return the paths of the non-image files that have one of the lower-case `suffixes`."""
         return [path for file_type in suffixes for path in self._by_suffix.get(file_type, [])]
 
+    def read_text(self, path: str) -> str:
+        """Return the text of the label file or list `path`, within the size limit for those."""
+        return read_text(self.root / path, MAX_LABEL_FILE_BYTES)
+
     def _find_masks(self) -> list[str]:
         """Return the mask images. Pixels are checked too, since a class may be named "masks"."""
         candidates = defaultdict(list)
@@ -82,19 +87,15 @@ class FileIndex:
             if get_suffix(path) in (".png", ".tif", ".tiff"):
                 components = normalize_name(get_directory(path)).split("/")
                 suffix_match = MASK_NAME_SUFFIX.search(get_stem(path))
-                if name := next(
-                    filter(MASK_DIRECTORY.fullmatch, components), suffix_match and suffix_match[0]
-                ):
+                mask_directory = next(filter(MASK_DIRECTORY.fullmatch, components), None)
+                if name := mask_directory or (suffix_match and suffix_match[0]):
                     candidates[name, components[-1]].append(path)
         if not candidates:
             return []
         label_keys = set(map(_get_label_key, self.list_files(".txt", ".xml", ".json")))
 
         def is_mask_group(name: str, paths: list[str]) -> bool:
-            has_labels = any(
-                name in key[0] and key in label_keys for key in map(_get_label_key, paths)
-            )
-            if has_labels:
+            if any(name in key[0] and key in label_keys for key in map(_get_label_key, paths)):
                 return False
             sample = (self.root / path for path in paths[:: len(paths) // 3 + 1])
             return name.startswith(VOC_MASK_DIRECTORIES) or any(map(is_label_image, sample))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..records import Dataset, Problem, Record, Split
+from ..records import Dataset, Record, Split
 from .building import make_ids_unique
 
 _SEPARATOR = " + "
@@ -19,11 +19,7 @@ def join_paths(paths: Sequence[Path]) -> str:
 def split_paths(path: str) -> list[str]:
     """Return the paths that `join_paths` joined into `path`. An existing `path` is not split."""
     first_path, *other_paths = path.split(_SEPARATOR + os.sep)
-    return (
-        [path]
-        if os.path.exists(path)
-        else [first_path, *(os.sep + other_path for other_path in other_paths)]
-    )
+    return [path] if os.path.exists(path) else [first_path, *(os.sep + x for x in other_paths)]
 
 
 def merge_datasets(path: str, datasets: list[Dataset]) -> Dataset:
@@ -47,14 +43,10 @@ def merge_datasets(path: str, datasets: list[Dataset]) -> Dataset:
             split = Split(name, records, dataset.classes, {}).with_classes(merged.classes)
             merged.classes = split.classes
             # Keyed by file name, since one data directory may contain another.
-            records_by_split[name] = {
-                record["file_name"]: record for record in split.records
-            } | records_by_split.get(name, {})
+            records_by_file = {record["file_name"]: record for record in split.records}
+            records_by_split[name] = records_by_file | records_by_split.get(name, {})
         prefix = dataset.directory.absolute().relative_to(merged.root)
-        merged.problems += [
-            Problem(problem_type, (prefix / file).as_posix(), message)
-            for problem_type, file, message in dataset.problems
-        ]
+        merged.problems += [x._replace(file=(prefix / x.file).as_posix()) for x in dataset.problems]
         merged.skipped_counts = Counter(merged.skipped_counts) + Counter(dataset.skipped_counts)
     merged.has_named_splits = any(dataset.has_named_splits for dataset in datasets)
     merged.keypoint_names = max((dataset.keypoint_names for dataset in datasets), key=len)

@@ -24,9 +24,7 @@ _GENERIC_DIRECTORY = re.compile(
 def get_directory_key(directory: str) -> tuple[str, ...]:
     """Return the non-generic components: ("cam1",) for both `labels/cam1` and `images/cam1`."""
     components = normalize_name(directory.replace("\\", "/")).split("/")
-    return tuple(
-        component for component in components if not _GENERIC_DIRECTORY.fullmatch(component)
-    )
+    return tuple(name for name in components if not _GENERIC_DIRECTORY.fullmatch(name))
 
 
 def _list_spellings(path: str) -> Iterable[str]:
@@ -45,9 +43,7 @@ class NameIndex:
 
     def contains_stem(self, path: str) -> bool:
         """Return whether an indexed file has the stem of `path`, ignoring case and URL encoding."""
-        return any(
-            normalize_name(name) in self._by_stem for name in _list_spellings(get_stem(path))
-        )
+        return any(normalize_name(x) in self._by_stem for x in _list_spellings(get_stem(path)))
 
     def find(self, names: Iterable[str], source: str) -> str | None:
         """Resolve an image name from an annotation file.
@@ -72,26 +68,17 @@ class NameIndex:
                     for candidate in self._list_candidates(spelling, source)
                     if _are_splits_compatible(source_split, infer_split(get_directory(candidate)))
                 ]
+                if len(candidates) > 1:
+                    return _select_best_match(candidates, spelling, paths, source)
                 if candidates:
-                    return (
-                        candidates[0]
-                        if len(candidates) == 1
-                        else _select_best_match(candidates, spelling, paths, source)
-                    )
+                    return candidates[0]
         return None
 
     def _list_candidates(self, path: str, source: str) -> list[str]:
         name = normalize_name(path.rpartition("/")[2])
         # "a.b" may be a whole stem or have a suffix.
-        has_image_suffix = get_suffix(name) in IMAGE_SUFFIXES
-        key = next(
-            (
-                stem
-                for stem in ([get_stem(name), name] if has_image_suffix else [name])
-                if stem in self._by_stem
-            ),
-            "",
-        )
+        stems = [get_stem(name), name] if get_suffix(name) in IMAGE_SUFFIXES else [name]
+        key = next((stem for stem in stems if stem in self._by_stem), "")
         candidates = self._by_stem.get(key, [])
         if len(candidates) <= 8:
             return candidates
@@ -101,10 +88,8 @@ class NameIndex:
             for candidate in candidates:
                 for component in set(_list_directories(candidate)):
                     self._by_stem_and_directory[key][component].append(candidate)
-        groups = (
-            self._by_stem_and_directory[key].get(component)
-            for component in _list_directories(path) + _list_directories(source)
-        )
+        directories = _list_directories(path) + _list_directories(source)
+        groups = map(self._by_stem_and_directory[key].get, directories)
         return min(filter(None, groups), key=len, default=candidates)
 
 
@@ -134,12 +119,10 @@ def score_name_match(file: str, name: str, source: str) -> tuple[int, ...]:
     """
     name = unquote(name).replace("\\", "/")
     base_name = normalize_name(name.rpartition("/")[2])
+    stated_directories = _list_directories(name) or _list_directories(source)
     return (
         normalize_name(get_stem(file)) in (base_name, get_stem(base_name)),
-        _count_common_prefix(
-            _list_directories(file)[::-1],
-            (_list_directories(name) or _list_directories(source))[::-1],
-        ),
+        _count_common_prefix(_list_directories(file)[::-1], stated_directories[::-1]),
         normalize_name(file.rpartition("/")[2]) == base_name,
     )
 
@@ -164,9 +147,7 @@ def _select_best_match(candidates: list[str], path: str, all_paths: list[str], s
         )
 
     scores = [score_candidate(candidate) for candidate in candidates]
-    best_matches = [
-        candidate for candidate, score in zip(candidates, scores) if score == max(scores)
-    ]
+    best_matches = [x for x, score in zip(candidates, scores) if score == max(scores)]
     if len(best_matches) > 1:
         raise UserError(
             f"'{path}' matches {len(best_matches)} images: {format_names(best_matches)}. "

@@ -4,11 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from ...errors import UserError
-from ...utils.files import read_text
-from ..limits import MAX_LABEL_FILE_BYTES
 from ..paths import get_directory, get_stem, infer_split, parse_split_name
 from ..problem_types import ProblemType
-from ..records import Problem
 from .file_index import FileIndex
 from .formats.labels import Entry, Labels
 from .names import NameIndex
@@ -35,29 +32,23 @@ def assign_splits(
     listed_entries = [entry for name in splits.keys() - set(extra_lists) for entry in splits[name]]
     listed_splits = {*splits, *(("train", "val") if "trainval" in splits else ())}
     splits_by_path = _assign_by_paths(labels, _subtract_entries(labels.entries, listed_entries))
-    splits |= {
-        name: entries for name, entries in splits_by_path.items() if name not in listed_splits
-    }
+    splits |= {name: x for name, x in splits_by_path.items() if name not in listed_splits}
     if "trainval" in splits:
-        trainval_entries = splits.pop("trainval")
+        trainval = splits.pop("trainval")
         if "train" not in splits:
-            splits["train"] = _subtract_entries(trainval_entries, splits.get("val", []))
-        elif "val" not in splits and (
-            remaining_entries := _subtract_entries(trainval_entries, splits["train"])
-        ):
-            splits["val"] = remaining_entries
+            splits["train"] = _subtract_entries(trainval, splits.get("val", []))
+        elif "val" not in splits and (val_entries := _subtract_entries(trainval, splits["train"])):
+            splits["val"] = val_entries
     if not splits:
         return {}
 
-    remaining_entries = _subtract_entries(
-        labels.entries, [entry for entries in splits.values() for entry in entries]
-    )
+    assigned_entries = [entry for entries in splits.values() for entry in entries]
+    remaining_entries = _subtract_entries(labels.entries, assigned_entries)
+    has_only_training_paths = splits_by_path.keys() == splits.keys() == {"train"}
     # Unassigned images are the training split only if no list or directory defines one.
     if remaining_entries and "train" not in splits:
         splits["train"] = remaining_entries
-    elif splits_by_path.keys() == splits.keys() == {"train"} and len(remaining_entries) > len(
-        splits["train"]
-    ):
+    elif has_only_training_paths and len(remaining_entries) > len(splits["train"]):
         raise UserError(
             f"In {file_index.root}, {_get_entry_key(splits['train'][0])} is in a training split "
             f"by its path, and most images, such as {_get_entry_key(remaining_entries[0])}, are "
@@ -66,10 +57,8 @@ def assign_splits(
         )
     else:
         message = "It is in no split, so it is left out."
-        labels.problems += [
-            Problem(ProblemType.IN_NO_SPLIT, _get_entry_key(entry), message)
-            for entry in remaining_entries
-        ]
+        for entry in remaining_entries:
+            labels.report(ProblemType.IN_NO_SPLIT, _get_entry_key(entry), message)
     order = {"train": 0, "val": 1, "test": 2}
     return dict(sorted(splits.items(), key=lambda pair: order.get(pair[0], 3)))
 
@@ -98,11 +87,8 @@ def _assign_by_paths(labels: Labels, entries: list[Entry]) -> dict[str, list[Ent
     """Assign by `labels.stated_splits`, and else by the names of directories and files."""
     # A file name counts only if the file lists many images: `test_1.xml` names no split.
     paths = [
-        (
-            entry.source if entry.is_listed else get_directory(entry.source),
-            get_directory(entry.image or ""),
-        )
-        for entry in entries
+        (x.source if x.is_listed else get_directory(x.source), get_directory(x.image or ""))
+        for x in entries
     ]
     split_by_path, doubts = find_named_splits({path for pair in paths for path in pair})
     split_by_field, _ = find_named_splits({entry.split_path or "" for entry in entries})
@@ -135,16 +121,12 @@ def _get_stated_split(
 def _assign_by_lists(
     file_index: FileIndex, labels: Labels, extra_lists: Collection[str]
 ) -> dict[str, list[Entry]]:
-    split_by_list = {
-        path: name
-        for path in file_index.list_files(".txt")
-        if (
-            name := labels.stated_splits.get(path)
-            or parse_split_name(get_stem(path))
-            or (get_stem(path) in extra_lists and get_stem(path))
-        )
-        and not file_index.name_index.contains_stem(path)
-    }
+    split_by_list = {}
+    for path in file_index.list_files(".txt"):
+        stem = get_stem(path)
+        name = labels.stated_splits.get(path) or parse_split_name(stem)
+        if (name or stem in extra_lists) and not file_index.name_index.contains_stem(path):
+            split_by_list[path] = name or stem
     detection_lists = {
         path: name
         for path, name in split_by_list.items()
@@ -164,19 +146,16 @@ def _assign_by_lists(
     }
     splits: dict[str, dict[str, None]] = defaultdict(dict)
     for path, name in (detection_lists or split_by_list).items():
-        for line in filter(
-            str.strip, read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).splitlines()
-        ):
+        for line in filter(str.strip, file_index.read_text(path).splitlines()):
             if name == "test" and line.strip() in unlabelled_test_stems:
                 continue
             try:
                 if (image := name_index.find([line], source=path)) is None:
-                    raise UserError(
-                        f"'{line.strip():.200}' is listed, but no such image has labels."
-                    )
+                    message = f"'{line.strip():.200}' is listed, but no such image has labels."
+                    raise UserError(message)
                 splits[name][image] = None
             except UserError as error:
-                labels.problems.append(Problem(ProblemType.LISTED_BUT_NOT_FOUND, path, str(error)))
+                labels.report(ProblemType.LISTED_BUT_NOT_FOUND, path, str(error))
                 splits.setdefault(name, {})
     return {
         name: [entry for file in files for entry in entries_by_file[file]]

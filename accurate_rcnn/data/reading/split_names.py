@@ -32,9 +32,7 @@ def find_named_splits(paths: Collection[str]) -> tuple[dict[str, str | None], di
     verdicts = {key: _classify_siblings(names) for key, names in siblings.items()}
     splits, problems = dict[str, str | None](), {}
     for path in sorted(paths):
-        candidates = [
-            (name, *verdicts[key]) for name, key in groups_by_path[path] if infer_split(name)
-        ]
+        candidates = [(x, *verdicts[key]) for x, key in groups_by_path[path] if infer_split(x)]
         accepted = [candidate for candidate in candidates if candidate[0] in candidate[1]]
         accepted.sort(key=lambda candidate: len(set(candidate[1].values())) < 2)
         splits[path] = infer_split(accepted[0][0]) if accepted else None
@@ -52,9 +50,7 @@ def find_named_splits(paths: Collection[str]) -> tuple[dict[str, str | None], di
 def _classify_siblings(names: set[str]) -> tuple[dict[str, str], set[str]]:
     """Return the split of each of `names` that is one, and the names that no sibling confirms."""
     words = {name: list_specific_words(name) for name in names}
-    subjects = {
-        name: tuple(word for word in words[name] if not parse_split_name(word)) for name in names
-    }
+    subjects = {name: tuple(x for x in words[name] if not parse_split_name(x)) for name in names}
     splits = {name: split for name in names if (split := infer_split(name))}
     splits_by_subject = defaultdict(set)
     for name in names:

@@ -9,7 +9,7 @@ import numpy as np
 from ..records import Record, get_training_annotations
 
 # Prediction also runs on the whole image, and relies on that pass for large objects.
-_WHOLE_IMAGE_PROBABILITY, _WHOLE_IMAGE_PROBABILITY_WITH_LARGE_OBJECTS = 0.1, 0.4
+_WHOLE_IMAGE_PROBABILITY, _LARGE_OBJECT_PROBABILITY = 0.1, 0.4
 # Most tiles of a prediction are empty, so the model must also see arbitrary ones.
 _UNIFORM_WINDOW_PROBABILITY = 0.2
 
@@ -33,11 +33,7 @@ def sample_view_size(boxes: np.ndarray, width: int, height: int, tile_size: int)
     if not tile_size:
         return width, height
     has_large_objects = (boxes[:, 2:] - boxes[:, :2] > tile_size / 2).any()
-    probability = (
-        _WHOLE_IMAGE_PROBABILITY_WITH_LARGE_OBJECTS
-        if has_large_objects
-        else _WHOLE_IMAGE_PROBABILITY
-    )
+    probability = _LARGE_OBJECT_PROBABILITY if has_large_objects else _WHOLE_IMAGE_PROBABILITY
     if np.random.random() < probability:
         return width, height
     return min(width, tile_size), min(height, tile_size)

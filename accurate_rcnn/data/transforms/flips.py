@@ -36,10 +36,8 @@ def find_mirrored_classes(records: list[Record], class_names: list[str]) -> tupl
     names_by_base = defaultdict(list)
     for name in class_names:
         names_by_base[re.sub(r"(?<![a-z])[lr](?![a-z])", "", name.lower())].append(name)
-    pairs = [
-        *names_by_base.values(),
-        *(pair for pair in _MIRRORED_NAMES if set(pair) <= set(class_names)),
-    ]
+    mirrored_pairs = [pair for pair in _MIRRORED_NAMES if set(pair) <= set(class_names)]
+    pairs = [*names_by_base.values(), *mirrored_pairs]
     if pair := next((names for names in pairs if len(set(map(str.lower, names))) > 1), None):
         return tuple(pair)
     if len(class_names) < 2:
@@ -51,11 +49,8 @@ def _sample_crops(records: list[Record]) -> tuple[np.ndarray, np.ndarray]:
     crops, labels, counts = [], [], Counter[int]()
     for index in np.random.default_rng(0).permutation(len(records))[:_MAX_IMAGE_COUNT]:
         record = records[index]
-        annotations = [
-            annotation
-            for annotation in get_training_annotations(record)
-            if counts[annotation["category_id"]] < _MAX_CROP_COUNT
-        ]
+        annotations = get_training_annotations(record)
+        annotations = [x for x in annotations if counts[x["category_id"]] < _MAX_CROP_COUNT]
         if not annotations:
             continue
         with suppress(UserError):  # training reports an image that has become unreadable

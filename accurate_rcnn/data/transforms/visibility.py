@@ -21,12 +21,11 @@ def transform_instances(
     result = Instances(size, **instances.get_fields())
     result.gt_boxes = Boxes(transform.apply_box(instances.gt_boxes.tensor.numpy()))
     if instances.has("gt_masks"):
-        result.gt_masks = PolygonMasks(
-            [
-                [transform.apply_coords(part.reshape(-1, 2).copy()).ravel() for part in polygons]
-                for polygons in instances.gt_masks
-            ]
-        )
+        polygons = [
+            [transform.apply_coords(part.reshape(-1, 2).copy()).ravel() for part in parts]
+            for parts in instances.gt_masks
+        ]
+        result.gt_masks = PolygonMasks(polygons)
     if instances.has("gt_keypoints"):
         keypoints = instances.gt_keypoints.tensor.numpy().copy()
         points = keypoints.reshape(-1, 3)

@@ -7,7 +7,7 @@ from ...drafts import find_draft_ids
 from ...masks import compute_bounding_box, parse_numbers, parse_segmentation
 from ...paths import infer_split
 from ...problem_types import ProblemType
-from ...records import Problem, normalize_id
+from ...records import normalize_id
 from . import coco_dialects
 from .geometry import build_rectangle, convert_centred_box
 from .labels import PARSE_ERRORS, Entry, Labels, parse_class_name
@@ -21,33 +21,28 @@ def add_coco_files(labels: Labels, contents: dict[str, Any], has_other_labels: b
         contents: the parsed JSON by relative path.
         has_other_labels: whether the directory has usable labels in another format.
     """
-    prediction_paths = [
-        path for path in contents if coco_dialects.is_prediction_file(contents[path])
-    ]
-    labelled_splits = {infer_split(path) for path in contents.keys() - set(prediction_paths)}
+    prediction_paths = {x for x in contents if coco_dialects.is_prediction_file(contents[x])}
+    labelled_splits = {infer_split(path) for path in contents.keys() - prediction_paths}
     # The training file comes first, because it sets the order of the classes.
     for path in sorted(contents, key=lambda path: infer_split(path) not in ("train", "trainval")):
         split = infer_split(path)
         is_covered = split in labelled_splits if split else bool(labelled_splits)
         if path in prediction_paths and (has_other_labels or is_covered):
             message = "Every annotation has a score, so it is a detector's output and is not read."
-            labels.problems.append(Problem(ProblemType.DETECTIONS_BESIDE_LABELS, path, message))
+            labels.report(ProblemType.DETECTIONS_BESIDE_LABELS, path, message)
         else:
             add_coco_file(labels, contents[path], path)
     sources = dict.fromkeys(entry.source for entry in labels.entries if entry.is_draft)
     if sources and (has_other_labels or any(x.source not in sources for x in labels.entries)):
         labels.entries = [entry for entry in labels.entries if not entry.is_draft]
         message = "Its model-labelled images are not read, since there are other labels."
-        labels.problems += [
-            Problem(ProblemType.DETECTIONS_BESIDE_LABELS, x, message) for x in sources
-        ]
+        for source in sources:
+            labels.report(ProblemType.DETECTIONS_BESIDE_LABELS, source, message)
 
 
 def is_coco(content: Any) -> bool:
-    return (
-        isinstance(content, dict)
-        and len({"images", "annotations", "categories"} & set(content)) > 1
-    )
+    keys = {"images", "annotations", "categories"}
+    return isinstance(content, dict) and len(keys & content.keys()) > 1
 
 
 def add_coco_file(labels: Labels, content: dict[str, Any], source: str) -> None:
@@ -71,22 +66,18 @@ def add_coco_file(labels: Labels, content: dict[str, Any], source: str) -> None:
     for keypoint_names in (category.get("keypoints") for category in content["categories"]):
         if isinstance(keypoint_names, list) and not labels.keypoint_names:
             labels.keypoint_names = list(map(str, keypoint_names))
-    placeholder_ids = _find_placeholder_ids(content["categories"], annotations)
-    label_by_id = {
-        key: labels.register_class(name)
-        for key, name in names.items()
-        if key not in placeholder_ids
-    }
-    labels.report_duplicate_names(source, {key: names[key] for key in label_by_id})
+    placeholder_id = _find_placeholder_id(content["categories"], annotations)
+    class_names = {key: name for key, name in names.items() if key != placeholder_id}
+    label_by_id = {key: labels.register_class(name) for key, name in class_names.items()}
+    labels.report_duplicate_names(source, class_names)
     for annotation, image_id in zip(annotations, image_ids):
         if image_id not in entries:
-            message = (
-                f"Annotation {annotation.get('id')} is left out: there is no image {image_id}."
-            )
-            labels.problems.append(Problem(ProblemType.ANNOTATION_WITHOUT_IMAGE, source, message))
+            effect = f"is left out: there is no image {image_id}"
+            message = f"Annotation {annotation.get('id')} {effect}."
+            labels.report(ProblemType.ANNOTATION_WITHOUT_IMAGE, source, message)
             continue
         try:
-            _add_annotation(entries[image_id], annotation, label_by_id, labels.problems)
+            _add_annotation(labels, entries[image_id], annotation, label_by_id)
         except PARSE_ERRORS as error:
             entries[image_id].reject(error, f"Annotation {annotation.get('id')}: ")
     labels.entries.extend(entries.values())
@@ -103,22 +94,14 @@ def _read_categories(categories: list[dict[str, Any]]) -> dict[int | str, str]:
     return dict(sorted(names.items(), key=lambda pair: (isinstance(pair[0], str), pair[0])))
 
 
-def _find_placeholder_ids(
-    categories: list[dict[str, Any]], annotations: list[Any]
-) -> set[int | str]:
+def _find_placeholder_id(categories: list[Any], annotations: list[Any]) -> int | str | None:
     """Return the id of Roboflow's unused root category, the parent of all others, if present."""
     root = min(categories, key=lambda category: str(category["id"]), default=None)
-    parents = {
-        str(category.get("supercategory")) for category in categories if category is not root
-    }
-    if root is None or parents != {str(root["name"])}:
-        return set()
-    if root.get("supercategory") == root["name"]:
-        return set()
-    is_used = any(
-        str(annotation.get("category_id")) == str(root["id"]) for annotation in annotations
-    )
-    return set() if is_used else {normalize_id(root["id"])}
+    parents = {str(x.get("supercategory")) for x in categories if x is not root}
+    if root is None or parents != {str(root["name"])} or root.get("supercategory") == root["name"]:
+        return None
+    is_used = any(str(x.get("category_id")) == str(root["id"]) for x in annotations)
+    return None if is_used else normalize_id(root["id"])
 
 
 def _read_images(images: list[dict[str, Any]], source: str) -> dict[int | str, Entry]:
@@ -135,10 +118,7 @@ def _read_images(images: list[dict[str, Any]], source: str) -> dict[int | str, E
 
 
 def _add_annotation(
-    entry: Entry,
-    annotation: dict[str, Any],
-    label_by_id: dict[int | str, int],
-    problems: list[Problem],
+    labels: Labels, entry: Entry, annotation: dict[str, Any], label_by_id: dict[int | str, int]
 ) -> None:
     category = normalize_id(annotation["category_id"])
     if category not in label_by_id:
@@ -156,10 +136,9 @@ def _add_annotation(
         if mask or coco_dialects.is_plausible_area(area, converted["bbox"]):
             converted["area"] = area
         else:
-            message = (
-                f"Annotation {annotation.get('id')} has the area {area:g}, so the box area is used."
-            )
-            problems.append(Problem(ProblemType.AREA_MISMATCH, entry.source, message))
+            effect = f"has the area {area:g}, so the box area is used"
+            message = f"Annotation {annotation.get('id')} {effect}."
+            labels.report(ProblemType.AREA_MISMATCH, entry.source, message)
 
 
 def read_box(annotation: dict[str, Any], mask: Any) -> list[float]:

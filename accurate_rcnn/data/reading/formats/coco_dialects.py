@@ -50,8 +50,6 @@ def is_prediction_file(content: dict[str, Any]) -> bool:
     """Return whether every annotation has a `score`, in a file that does not mark its drafts."""
     if isinstance(info := content.get("info"), dict) and info.get("description") == DESCRIPTION:
         return False
-    annotations = content.get("annotations")
-    has_annotations = isinstance(annotations, list) and bool(annotations)
-    return has_annotations and all(
-        isinstance(annotation, dict) and "score" in annotation for annotation in annotations or ()
-    )
+    if not (isinstance(annotations := content.get("annotations"), list) and annotations):
+        return False
+    return all(isinstance(annotation, dict) and "score" in annotation for annotation in annotations)

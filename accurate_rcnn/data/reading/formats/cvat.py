@@ -12,14 +12,8 @@ from ....errors import UserError
 from ...masks import Patch, compute_bounding_box, parse_numbers
 from ...paths import get_directory, get_stem, infer_split
 from ...problem_types import ProblemType
-from .geometry import (
-    Shape,
-    build_ellipse,
-    build_mask,
-    build_polygon,
-    build_rectangle,
-    require_mask_size,
-)
+from . import geometry
+from .geometry import Shape
 from .labels import Entry, Labels
 
 
@@ -149,9 +143,8 @@ def _add_shape(labels: Labels, entry: Entry, element: Any, attributes: Any) -> N
         return
     # A group of boxes is a relation between objects, and a group of masks is one object.
     group = attributes.get("group_id") if shape.mask else None
-    entry.add_shape(
-        labels.register_class(attributes["label"]), None if group == "0" else group, shape
-    )
+    label = labels.register_class(attributes["label"])
+    entry.add_shape(label, None if group == "0" else group, shape)
 
 
 def _read_shape(element: Any, entry: Entry) -> Shape | None:
@@ -161,22 +154,21 @@ def _read_shape(element: Any, entry: Entry) -> Shape | None:
     degrees = parse_numbers([element.get("rotation") or 0])[0]
     match element.tag:
         case "box":
-            return build_rectangle(read_numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+            return geometry.build_rectangle(read_numbers("xtl", "ytl", "xbr", "ybr"), degrees)
         case "polygon":
-            return build_polygon(
-                parse_numbers(element.attrib["points"].replace(";", ",").split(","))
-            )
+            coordinates = re.split("[;,]", element.attrib["points"])
+            return geometry.build_polygon(parse_numbers(coordinates))
         case "ellipse":
             x, y, x_radius, y_radius = read_numbers("cx", "cy", "rx", "ry")
-            return build_ellipse(x, y, x_radius, y_radius, degrees)
+            return geometry.build_ellipse(x, y, x_radius, y_radius, degrees)
         case "mask":
             x, y, width, height = map(int, read_numbers("left", "top", "width", "height"))
-            require_mask_size((width, height))
+            geometry.require_mask_size((width, height))
             runs = np.array(list(map(int, element.attrib["rle"].split(","))), np.int64)
             if runs.sum() != width * height:
                 raise ValueError(f"the RLE counts do not fill a mask of {width}x{height}")
             pixels = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-            return build_mask(Patch(x, y, pixels), entry.size)
+            return geometry.build_mask(Patch(x, y, pixels), entry.size)
         case "cuboid":
             corners = product(("tl", "bl", "tr", "br"), "12", "xy")
             names = (f"{axis}{corner}{face}" for corner, face, axis in corners)

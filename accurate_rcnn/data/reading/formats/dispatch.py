@@ -54,12 +54,11 @@ def read_labels(file_index: FileIndex) -> tuple[list[Labels], list[Problem]]:
     all_labels = reader.finish(*_read_text_files(file_index))
     if file_index.masks and not any(map(_has_usable_entry, all_labels)):
         # Masks take precedence over files that have the images' stems but no usable labels.
-        all_labels = [
-            labels for labels in [read_mask_images(file_index)] if labels.entries
-        ] or all_labels
+        mask_labels = read_mask_images(file_index)
+        all_labels = [mask_labels] if mask_labels.entries else all_labels
     elif masks := [path for path in file_index.masks if not _is_voc_mask(path)]:
         message = f"{len(masks):,} mask images are not read, since there are annotation files."
-        reader.problems.append(Problem(ProblemType.UNREAD_FILE, masks[0], message))
+        reader.report(ProblemType.UNREAD_FILE, masks[0], message)
     for problem in () if all_labels else reader.problems:
         if problem.kind == ProblemType.DETECTIONS_BESIDE_LABELS:
             raise UserError(f"{problem.file}: {problem.message} Remove the scores to use it.")
@@ -113,6 +112,9 @@ class _LabelReader:
             resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True
         )
 
+    def report(self, problem_type: ProblemType, file: str, message: str) -> None:
+        self.problems.append(Problem(problem_type, file, message))
+
     def add_file(self, path: str, has_image: bool) -> None:
         """Detect the format of `path` and read it. `has_image`: whether an image has its stem."""
         file_type = get_suffix(path)
@@ -129,12 +131,11 @@ class _LabelReader:
                 self._add_table(content, path)
             elif infer_split(get_stem(path)):
                 message = "It has no columns filename, class, xmin, ymin, xmax and ymax."
-                self.problems.append(Problem(ProblemType.UNREAD_FILE, path, message))
+                self.report(ProblemType.UNREAD_FILE, path, message)
         elif file_type == ".xml":
             if content.tag == "annotations":
-                self._add_listing_file(
-                    "CVAT", add_cvat_file, content, path, self._get_file_index().images
-                )
+                images = self._get_file_index().images
+                self._add_listing_file("CVAT", add_cvat_file, content, path, images)
             elif content.tag == "annotation" or has_image:
                 with (entry := self._add_entry("VOC", path)).catch_parse_errors():
                     if content.tag != "annotation":
@@ -151,9 +152,7 @@ class _LabelReader:
         elif is_label_studio(content):
             self._label_studio_contents[path] = content
         elif has_image:
-            self.problems.append(
-                Problem(ProblemType.UNREAD_FILE, path, "It is in no known format.")
-            )
+            self.report(ProblemType.UNREAD_FILE, path, "It is in no known format.")
 
     def finish(self, *other_labels: Labels) -> list[Labels]:
         """Return the non-empty labels of all formats, including `other_labels`, with COCO first."""
@@ -177,7 +176,7 @@ class _LabelReader:
         for path, error in self._errors.items():
             if not all_labels or get_suffix(path) in listing_suffixes:
                 raise error
-            self.problems.append(Problem(ProblemType.UNREAD_FILE, path, str(error)))
+            self.report(ProblemType.UNREAD_FILE, path, str(error))
         return all_labels
 
     def _parse(self, path: str, has_image: bool) -> Any:
@@ -219,11 +218,8 @@ class _LabelReader:
 
     def _check_coco_angles(self, annotations: Any, path: str) -> None:
         """Report rotated boxes, for which COCO has no convention, unless they have masks."""
-        annotations = [
-            annotation
-            for annotation in (annotations if isinstance(annotations, list) else ())
-            if isinstance(annotation, dict) and not annotation.get("segmentation")
-        ]
+        values = annotations if isinstance(annotations, list) else ()
+        annotations = [x for x in values if isinstance(x, dict) and not x.get("segmentation")]
         boxes = [box for item in annotations if isinstance(box := item.get("bbox"), list)]
         angles = [box[4] for box in boxes if len(box) == 5 and isinstance(box[4], int | float)]
         layout = "(centre x, centre y, width, height, degrees)"
@@ -234,8 +230,8 @@ class _LabelReader:
             )
         if angles:
             message = f"A `bbox` of five numbers is read as {layout}."
-            self.problems.append(Problem(ProblemType.AMBIGUOUS_FIELD, path, message))
+            self.report(ProblemType.AMBIGUOUS_FIELD, path, message)
         for key in ("angle", "rotation"):
             if any(annotation.get(key) for annotation in annotations):
                 message = f"`{key}` is not applied. If `bbox` is unrotated, convert it to {layout}."
-                self.problems.append(Problem(ProblemType.UNREAD_FIELD, path, message))
+                self.report(ProblemType.UNREAD_FIELD, path, message)

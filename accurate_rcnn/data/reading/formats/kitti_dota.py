@@ -6,8 +6,6 @@ from contextlib import suppress
 from itertools import islice
 
 from ....errors import UserError
-from ....utils.files import read_text
-from ...limits import MAX_LABEL_FILE_BYTES
 from ...masks import compute_bounding_box, parse_numbers
 from ...paths import get_directory, get_stem
 from ..file_index import FileIndex
@@ -62,7 +60,7 @@ def read_kitti_and_dota(file_index: FileIndex, paths: list[str]) -> list[Labels]
 
 def _read_lines(file_index: FileIndex, path: str) -> dict[int, str]:
     """Return the lines by number, with single spaces and without blank lines and comments."""
-    lines = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).splitlines()
+    lines = file_index.read_text(path).splitlines()
     return {
         line_number: " ".join(fields)
         for line_number, line in enumerate(lines, 1)

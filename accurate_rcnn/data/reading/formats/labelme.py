@@ -38,6 +38,5 @@ def read_labelme(content: dict[str, Any], entry: Entry, labels: Labels) -> None:
             shape = build_polygon(points)
         else:
             raise ValueError(f"shape_type {shape_type!r:.40} is not supported")
-        entry.add_shape(
-            labels.register_class(labelme_shape["label"]), labelme_shape.get("group_id"), shape
-        )
+        label = labels.register_class(labelme_shape["label"])
+        entry.add_shape(label, labelme_shape.get("group_id"), shape)

@@ -35,9 +35,7 @@ class Entry:
     is_draft: bool = False  # see `Record`
     embeds_image: bool = False  # whether `source` contains the image data
     is_listed: bool = False  # whether `source` has many images, so that its name may name a split
-    split_path: str | None = (
-        None  # another path that names its split, if `source` and `image` do not
-    )
+    split_path: str | None = None  # a path that names its split, if `source` and `image` do not
     alternatives: list["Entry"] = field(default_factory=list)  # other files' labels of its image
     class_names: list[str] | None = None  # of an alternative in another format
     groups: dict[tuple[int, Any], Annotation] | None = None  # see `add_shape`
@@ -69,7 +67,7 @@ class Entry:
         """Append and return the box that encloses XYXY `box` after a rotation about its centre."""
         if not (self.is_normalized and degrees):
             return self.add_annotation(label, build_rectangle(box, degrees).box)
-        # The rotation needs the image's aspect ratio, so `select_usable_annotations` applies it.
+        # The rotation needs the image's aspect ratio, so `select_annotations` applies it.
         annotation = self.add_annotation(label, box)
         cast(dict[str, Any], annotation)["degrees"] = degrees
         return annotation
@@ -89,10 +87,8 @@ class Entry:
     def reject(self, error: Exception, prefix: str = "") -> None:
         """Mark the entry as unusable, since training would treat a lost object as background."""
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        self.rejection = self.rejection or (
-            ProblemType.BAD_ANNOTATION,
-            f"{prefix}{reason.rstrip('.')}.",
-        )
+        message = f"{prefix}{reason.rstrip('.')}."
+        self.rejection = self.rejection or (ProblemType.BAD_ANNOTATION, message)
 
     @contextmanager
     def catch_parse_errors(self) -> Iterator[None]:

@@ -17,26 +17,17 @@ _VOC_BOUNDARY = 255
 def read_mask_images(file_index: FileIndex) -> Labels:
     """Return an entry for each image that `file_index.masks` labels."""
     labels, entries = Labels("Mask image"), dict[str, Entry]()
-    image_directories = {
-        component for path in file_index.images for component in get_directory(path).split("/")
-    }
+    image_directories = {x for path in file_index.images for x in get_directory(path).split("/")}
+    contains_stem = file_index.name_index.contains_stem
     for path in file_index.masks:
         # The values in VOC's SegmentationClass are classes, not objects.
         if "segmentationclass" in normalize_name(get_directory(path)):
             continue
         components, name = get_directory(path).split("/"), get_stem(path)
-        name = name if file_index.name_index.contains_stem(path) else MASK_NAME_SUFFIX.sub("", name)
+        name = name if contains_stem(path) else MASK_NAME_SUFFIX.sub("", name)
         # As in ID/masks/*.png and masks/ID/*.png
-        is_single_object = not file_index.name_index.contains_stem(f"{name}.png")
-        if is_single_object:
-            name = next(
-                (
-                    component
-                    for component in components[::-1]
-                    if file_index.name_index.contains_stem(f"{component}.png")
-                ),
-                name,
-            )
+        if is_single_object := not contains_stem(f"{name}.png"):
+            name = next((x for x in reversed(components) if contains_stem(f"{x}.png")), name)
         # As in masks/CLASS/NAME.png
         has_class = not (
             MASK_DIRECTORY.fullmatch(normalize_name(components[-1]))

@@ -52,9 +52,7 @@ def add_via_table(labels: Labels, table: Table, source: str) -> None:
 
 def add_via_file(labels: Labels, content: Any, source: str) -> None:
     """Add the images in `content`, the parsed JSON of the file `source`, to `labels`."""
-    images = [
-        (image["filename"], _list_values(image["regions"])) for image in _list_images(content)
-    ]
+    images = [(x["filename"], _list_values(x["regions"])) for x in _list_images(content)]
     project = content if isinstance(content, dict) else {}
     options = {
         key: definition.get("options") or {}

@@ -13,22 +13,18 @@ def read_voc(root: Any, entry: Entry, labels: Labels) -> None:
     """Add the objects in the <annotation> element `root` to `entry`, and classes to `labels`."""
     # <filename> is often stale after a rename, so the XML file's stem has priority.
     entry.names += [root.findtext("filename") or "", root.findtext("path") or ""]
-    entry.set_stated_size(
-        *((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))
-    )
+    width, height = ((root.findtext(f"size/{x}") or "").strip() for x in ("width", "height"))
+    entry.set_stated_size(width, height)
     # Only direct children: a person's <part>s are not objects.
     for element in root.iterchildren("object"):
         fields = {child.tag: child for child in element}
         mask = parse_segmentation(_list_coordinates(fields.get("polygon", ())))
-        annotation = entry.add_annotation(
-            labels.register_class(fields["name"].text), _read_box(element, fields, mask), mask
-        )
+        label = labels.register_class(fields["name"].text)
+        annotation = entry.add_annotation(label, _read_box(element, fields, mask), mask)
         if "difficult" in fields and parse_flag(fields["difficult"].text):
             annotation["difficult"] = 1
-    for angle in root.xpath("(object | object/bndbox)/*[self::angle or self::rotation][. != 0]")[
-        :1
-    ]:
-        message = f"<{angle.tag}> is not applied: its unit is unknown. Use <robndbox> instead."
+    if angles := root.xpath("(object | object/bndbox)/*[self::angle or self::rotation][. != 0]"):
+        message = f"<{angles[0].tag}> is not applied: its unit is unknown. Use <robndbox> instead."
         labels.report(ProblemType.UNREAD_FIELD, entry.source, message)
 
 

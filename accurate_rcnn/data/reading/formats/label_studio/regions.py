@@ -7,15 +7,8 @@ import numpy as np
 from .....errors import format_names
 from ....masks import Patch, parse_numbers
 from ....problem_types import ProblemType
-from ..geometry import (
-    Shape,
-    build_ellipse,
-    build_mask,
-    build_polygon,
-    build_rectangle,
-    decode_png_mask,
-    require_mask_size,
-)
+from .. import geometry
+from ..geometry import Shape
 from ..labels import CLASS_WORDS, Entry, Labels
 
 Region = dict[str, Any]
@@ -92,38 +85,34 @@ def add_regions(
 
 def _read_shape(region: dict[str, Any], size: tuple[int, int] | None) -> Shape | None:
     def scale_to_pixels(percentages: list[Any]) -> list[float]:
-        sides = size or (1, 1)
-        return [
-            value * sides[index % 2] / 100 for index, value in enumerate(parse_numbers(percentages))
-        ]
+        sides, values = size or (1, 1), parse_numbers(percentages)
+        return [value * sides[index % 2] / 100 for index, value in enumerate(values)]
+
+    def read_pixels(*keys: str) -> list[float]:
+        return scale_to_pixels([region[key] for key in keys])
 
     degrees = parse_numbers([region.get("rotation") or 0])[0]
     if "rle" in region:
-        width, height = require_mask_size(size)
+        width, height = geometry.require_mask_size(size)
         alpha = _decode_brush(region["rle"], 4 * width * height)[3::4].reshape(height, width)
-        return build_mask(Patch(0, 0, alpha > 127), size)
+        return geometry.build_mask(Patch(0, 0, alpha > 127), size)
     if "imageDataURL" in region:
-        pixels = decode_png_mask(region["imageDataURL"])
+        pixels = geometry.decode_png_mask(region["imageDataURL"])
         if pixels.shape[::-1] != size:
             raise ValueError("a bitmask does not have the image's size")
-        return build_mask(Patch(0, 0, pixels), size)
+        return geometry.build_mask(Patch(0, 0, pixels), size)
     if "points" in region:
-        return build_polygon(
-            scale_to_pixels([value for x, y in region["points"] for value in (x, y)])
-        )
+        coordinates = [value for x, y in region["points"] for value in (x, y)]
+        return geometry.build_polygon(scale_to_pixels(coordinates))
     if "radiusX" in region:
-        x, y, x_radius, y_radius = scale_to_pixels(
-            [region[key] for key in ("x", "y", "radiusX", "radiusY")]
-        )
-        return build_ellipse(x, y, x_radius, y_radius, degrees)
+        x, y, x_radius, y_radius = read_pixels("x", "y", "radiusX", "radiusY")
+        return geometry.build_ellipse(x, y, x_radius, y_radius, degrees)
     if "x" not in region:
         raise ValueError(f"a region of type {region.get('type')!r:.40} is not supported")
     if "height" not in region:
         return None
-    x, y, width_px, height_px = scale_to_pixels(
-        [region[key] for key in ("x", "y", "width", "height")]
-    )
-    return build_rectangle([x, y, x + width_px, y + height_px], degrees, (x, y))
+    x, y, box_width, box_height = read_pixels("x", "y", "width", "height")
+    return geometry.build_rectangle([x, y, x + box_width, y + box_height], degrees, (x, y))
 
 
 def _decode_brush(rle: list[int], value_count: int) -> np.ndarray:

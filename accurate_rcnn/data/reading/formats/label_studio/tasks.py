@@ -96,11 +96,8 @@ def _convert_regions(record: Any) -> list[dict[str, Any]]:
             if not isinstance(value, dict):
                 continue
             has_label = any(key.endswith("labels") for key in value)
-            if (
-                has_label
-                or "original_width" in value
-                or ("x" in value and "annotation_id" in record)
-            ):
+            is_annotated_shape = "x" in value and "annotation_id" in record
+            if has_label or "original_width" in value or is_annotated_shape:
                 # Two controls repeat a region's geometry: one draws it and one labels it.
                 geometry = str([value.get(key) for key in GEOMETRY_KEYS])
                 region_id = ids.pop((geometry, not has_label), None)
@@ -115,13 +112,8 @@ def _convert_regions(record: Any) -> list[dict[str, Any]]:
             continue
         if any(word in field.lower() for word in (*CLASS_WORDS, "choice", "type")):
             results += [
-                {
-                    "id": region_id,
-                    "type": "choices",
-                    "from_name": field,
-                    "value": {"choices": [text]},
-                }
-                for region_id, text in zip(region_ids, texts)
+                {"id": key, "type": "choices", "from_name": field, "value": {"choices": [text]}}
+                for key, text in zip(region_ids, texts)
                 if isinstance(text, str)
             ]
     return results
@@ -153,10 +145,8 @@ def _add_tasks(labels: Labels, tasks: list[tuple[str, dict[str, str], list[Regio
     """Add the (source, images, regions) of each task of one project."""
     all_regions = [region for *_, regions in tasks for region in regions]
     targets = {region.get("to_name") for region in all_regions}
-    has_classes = any(
-        region["controls"] or any(key.endswith("labels") for key in region)
-        for region in all_regions
-    )
+    has_labels = any(key.endswith("labels") for region in all_regions for key in region)
+    has_classes = has_labels or any(region["controls"] for region in all_regions)
     if all_regions and not has_classes:
         message = f"No region has a label or a choice, so all are '{DEFAULT_CLASS}'."
         labels.report(ProblemType.NO_CLASS_NAMES, tasks[0][0], message)
@@ -165,9 +155,7 @@ def _add_tasks(labels: Labels, tasks: list[tuple[str, dict[str, str], list[Regio
         first_key, first_path = next(iter(images.items()))
         aliases = [path for path in images.values() if _is_same_image(path, first_path)]
         keys = [key for key in images if key == first_key or images[key] not in aliases]
-        key_by_target = {
-            target: _match_image_key(target, keys, len(targets) == 1) for target in targets
-        }
+        key_by_target = {x: _match_image_key(x, keys, len(targets) == 1) for x in targets}
         # An image that no region of the project refers to may be a reference or a thumbnail.
         regions_by_key: dict[Any, list[Region]] = {
             key: [] for key in keys if key in key_by_target.values() or key.endswith("]")

@@ -6,8 +6,6 @@ import re
 from contextlib import suppress
 
 from .....errors import UserError, format_names
-from .....utils.files import read_text
-from ....limits import MAX_LABEL_FILE_BYTES
 from ....masks import compute_bounding_box, parse_numbers
 from ....paths import get_stem
 from ....problem_types import ProblemType
@@ -33,14 +31,13 @@ def add_table(labels: Labels, table: Table, source: str, file_index: FileIndex) 
         file_index: the files under the data directory.
     """
     columns, box_fields = find_columns(list(table.titles))
-    key_by_field = {field: keys[0] for field, keys in columns.items()}
     # Open Images gives each label a confidence of 1.
-    scores = _list_numbers(table, key_by_field.get("score"))
+    scores = _list_numbers(table, columns["score"][0]) if "score" in columns else []
     if scores.count(1) < len(scores) / 2:
         message = "Its rows have scores, so it is a detector's output and is not read."
         labels.report(ProblemType.DETECTIONS_BESIDE_LABELS, source, message)
         return
-    _choose_class_column(labels, table, source, columns, key_by_field)
+    key_by_field = _choose_class_column(labels, table, source, columns)
     angle_scale = _choose_angle_scale(labels, table, source, key_by_field.get("angle"))
     if box_fields[0] == "x" and (angle_scale or key_by_field["x"] == "x"):
         remedy = "Rename x and y to `left` and `top`, or to `cx` and `cy`."
@@ -81,10 +78,10 @@ def _parse_cell(text: str | None) -> float:
     return parse_numbers([(text or "0").replace(",", ".")])[0]
 
 
-def _list_numbers(table: Table, key: str | None) -> list[float]:
+def _list_numbers(table: Table, key: str) -> list[float]:
     """Return the numbers in the column `key`, without its empty and invalid cells."""
     numbers = []
-    for text in filter(None, (row.get(key or "") for row in table.rows.values())):
+    for text in filter(None, (row.get(key) for row in table.rows.values())):
         with suppress(ValueError):
             numbers.append(_parse_cell(text))
     return numbers
@@ -99,16 +96,11 @@ def _read_box(cells: dict[str, str], fields: tuple[str, ...]) -> list[float]:
 
 
 def _choose_class_column(
-    labels: Labels,
-    table: Table,
-    source: str,
-    columns: dict[str, list[str]],
-    key_by_field: dict[str, str],
-) -> None:
-    """Prefer class names to their numbers in `key_by_field`, and report the unread columns."""
-    read_keys = {
-        key for field in columns for key in columns[field][: 1 if field == "class" else None]
-    }
+    labels: Labels, table: Table, source: str, columns: dict[str, list[str]]
+) -> dict[str, str]:
+    """Return the key of each field, preferring class names to numbers. Report unread columns."""
+    key_by_field = {field: keys[0] for field, keys in columns.items()}
+    read_keys = {key for x in columns for key in columns[x][: 1 if x == "class" else None]}
     for key in columns.get("class", [])[1:]:
         pairs = {(row.get(key_by_field["class"]), row.get(key)) for row in table.rows.values()}
         first_values, values = ({pair[index] for pair in pairs} for index in (0, 1))
@@ -135,6 +127,7 @@ def _choose_class_column(
             f"The class is read from `{table.titles[key_by_field['class']]}`."
         )
         labels.report(ProblemType.UNREAD_FIELD, source, message)
+    return key_by_field
 
 
 def _choose_angle_scale(labels: Labels, table: Table, source: str, key: str | None) -> float:
@@ -159,7 +152,7 @@ def _select_open_images(
     names: dict[str, str] = {}
     for path in file_index.list_files(".csv"):
         if re.search(r"class.?descriptions|^classes$", get_stem(path).lower()):
-            text = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES)
+            text = file_index.read_text(path)
             reader = csv.reader(text.splitlines(), delimiter=max(",;\t", key=text.count))
             with suppress(csv.Error):  # the ids without a name are reported below
                 names.update((row[0].strip(), row[1]) for row in reader if len(row) > 1)

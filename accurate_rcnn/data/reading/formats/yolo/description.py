@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from .....errors import UserError
-from .....utils.files import read_bytes, read_text
+from .....utils.files import read_bytes
 from ....limits import MAX_DIRECTORY_DEPTH, MAX_LABEL_FILE_BYTES
 from ....paths import get_directory, get_stem, get_suffix, normalize_name, parse_split_name
 from ...file_index import FileIndex
@@ -40,12 +40,10 @@ def read_description(file_index: FileIndex) -> Description:
             raise UserError(f"In {path}, sixth_column must be degrees, radians or ignore.")
     for path in file_index.list_files(".txt", ".names", ".labels"):
         if get_suffix(path) != ".txt" or get_stem(path).lower() in CLASS_LIST_STEMS:
-            lines = read_text(file_index.root / path, MAX_LABEL_FILE_BYTES).rstrip().splitlines()
-            if blank_line_number := next(
-                (line_number for line_number, line in enumerate(lines, 1) if not line.strip()), 0
-            ):
+            lines = list(map(str.strip, file_index.read_text(path).rstrip().splitlines()))
+            if "" in lines:
                 raise UserError(
-                    f"Line {blank_line_number} of {file_index.root / path} is blank, and tools "
+                    f"Line {lines.index('') + 1} of {file_index.root / path} is blank, and tools "
                     "differ on whether it has a class number. Remove it, or give that class a name."
                 )
             names_by_file[path] = dict(enumerate(map(parse_class_name, lines)))
@@ -54,9 +52,8 @@ def read_description(file_index: FileIndex) -> Description:
     longest_file = max(names_by_file, key=lambda path: len(names_by_file[path]), default="")
     for path, names in names_by_file.items():
         if not names.items() <= names_by_file[longest_file].items():
-            raise UserError(
-                f"{path} and {longest_file} name the classes differently. Keep one of them."
-            )
+            message = f"{path} and {longest_file} name the classes differently. Keep one of them."
+            raise UserError(message)
     splits = _require_equal_splits(file_index, contents)
     return Description(names_by_file.get(longest_file, {}), has_keypoints, sixth_column, splits)
 
@@ -100,22 +97,17 @@ def _parse_names(names: Any) -> dict[int, str]:
 def _resolve_splits(file_index: FileIndex, file: str, content: dict[Any, Any]) -> dict[str, str]:
     """Return the split by path. A path stated for both `train` and `val` belongs to `train`."""
     directories = set(map(get_directory, file_index.images))
-    ancestors = {
-        parent.as_posix() for path in directories for parent in PurePosixPath(path).parents
-    }
-    paths_by_key = {
-        normalize_name(known_path): known_path
-        for known_path in [*directories, *ancestors, *file_index.list_files(".txt")]
-    }
+    ancestors = {x.as_posix() for path in directories for x in PurePosixPath(path).parents}
+    known_paths = [*directories, *ancestors, *file_index.list_files(".txt")]
+    paths_by_key = {normalize_name(path): path for path in known_paths}
     splits: dict[str, str] = {}
     root = content["path"] if isinstance(content.get("path"), str) else ""
     for key in ("train", "training", "val", "valid", "validation", "test", "testing"):
         value = content.get(key)
         for stated_path in value if isinstance(value, list) else [value]:
             if stated_path and isinstance(stated_path, str):
-                candidates = _iterate_path_candidates(
-                    posixpath.join(root, stated_path), get_directory(file)
-                )
+                path = posixpath.join(root, stated_path)
+                candidates = _iterate_path_candidates(path, get_directory(file))
                 if known_path := next(filter(None, map(paths_by_key.get, candidates)), None):
                     splits.setdefault(known_path, parse_split_name(key) or key)
     return splits

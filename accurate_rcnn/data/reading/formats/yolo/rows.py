@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from .....utils.files import read_text
-from ....limits import MAX_LABEL_FILE_BYTES
 from ....masks import compute_bounding_box, parse_numbers
 from ....paths import get_directory, get_stem, parse_split_name
 from ....problem_types import ProblemType
@@ -59,9 +57,7 @@ def read_yolo(file_index: FileIndex, paths: list[str]) -> Labels:
     class_names, has_keypoints, sixth_column, labels.stated_splits = read_description(file_index)
     files = [file for file in files if file[0].source not in labels.stated_splits]
     # Two numbers may share a name.
-    label_by_class_id = {
-        class_id: labels.register_class(name) for class_id, name in class_names.items()
-    }
+    label_by_class_id = {key: labels.register_class(name) for key, name in class_names.items()}
     labels.report_duplicate_names(".", class_names)
     all_values = [values for _, rows in files for *_, values in rows]
     layout = Layout.POSE if has_keypoints else infer_layout(all_values)
@@ -85,14 +81,8 @@ def read_yolo(file_index: FileIndex, paths: list[str]) -> Labels:
                 entry.reject(error, f"Line {line_number}: ")
                 break
     if not class_names:
-        used_labels = [
-            annotation["category_id"]
-            for entry in labels.entries
-            for annotation in entry.annotations
-        ]
-        labels.classes = {
-            str(class_id): class_id for class_id in range(max(used_labels, default=-1) + 1)
-        }
+        used_labels = [x["category_id"] for entry in labels.entries for x in entry.annotations]
+        labels.classes = {str(label): label for label in range(max(used_labels, default=-1) + 1)}
         labels.has_class_names = False
         message = "The classes are called by their numbers. Add classes.txt or data.yaml."
         labels.report(ProblemType.NO_CLASS_NAMES, ".", message)
@@ -133,7 +123,7 @@ def _read_files(file_index: FileIndex, paths: list[str]) -> Iterator[tuple[Entry
 def _parse_rows(file_index: FileIndex, entry: Entry) -> list[_Row]:
     rows, line_number = [], 0
     try:
-        lines = read_text(file_index.root / entry.source, MAX_LABEL_FILE_BYTES).splitlines()
+        lines = file_index.read_text(entry.source).splitlines()
         for line_number, line in enumerate(lines, 1):
             if fields := line.partition("#")[0].split():
                 class_id, *values = parse_numbers(fields)
