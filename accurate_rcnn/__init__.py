@@ -14,17 +14,7 @@ _MODULES = {
     "Trainer": "accurate_rcnn.engine.trainer",
     "UserError": "accurate_rcnn.errors",
 }
-__all__ = [
-    "Detector",
-    "Mapper",
-    "Trainer",
-    "UserError",
-    "add_accurate_rcnn_config",
-    "collate_examples",
-    "evaluate",
-    "model_zoo",
-    "train",
-]
+__all__ = [*_MODULES, "model_zoo"]
 
 
 def __getattr__(name: str) -> Any:

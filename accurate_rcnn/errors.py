@@ -64,11 +64,7 @@ def exit_on_user_error() -> Iterator[None]:
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except (UserError, OSError, ModuleNotFoundError) as error:
-        is_missing_module = isinstance(error, ModuleNotFoundError)
-        message = describe_missing_module(error) if is_missing_module else str(error)  # type: ignore[arg-type]
-        print(
-            "error:",
-            "\n".join(map(escape_control_characters, message.splitlines())),
-            file=sys.stderr,
-        )
+        text = describe_missing_module(error) if isinstance(error, ModuleNotFoundError) else error
+        lines = map(escape_control_characters, str(text).splitlines())
+        print("error:", "\n".join(lines), file=sys.stderr)
         raise SystemExit(2) from None

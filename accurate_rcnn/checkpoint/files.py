@@ -108,12 +108,9 @@ def read_checkpoint(source: str | os.PathLike) -> Checkpoint:
             if isinstance(value, Tensor | np.ndarray)
         }
     except Exception as error:  # a damaged pickle can raise anything
-        has_objects = isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower()
-        reason = (
-            "it holds Python objects, and loading those could run code"
-            if has_objects
-            else "it is truncated, or another type of file"
-        )
+        reason = "it is truncated, or another type of file"
+        if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
+            reason = "it holds Python objects, and loading those could run code"
         raise UserError(f"Cannot load {path} as a checkpoint: {reason}.") from error
     if not weights:
         raise UserError(f"Cannot load {path} as a checkpoint: it holds no weights.")
@@ -141,9 +138,7 @@ def _convert_file(file: WeightsFile) -> Checkpoint:
             "Use a checkpoint of Accurate R-CNN or Detectron2, or a backbone's ImageNet weights."
         )
     weights, config, class_names, is_detector = conversion
-    return Checkpoint(
-        file.path, weights, config, is_detector, file.zoo_config, class_names=class_names
-    )
+    return Checkpoint(file.path, weights, config, is_detector, file.zoo_config, class_names)
 
 
 _READERS: dict[str, Any] = {".pkl": read_pkl, ".safetensors": safetensors.torch.load_file}

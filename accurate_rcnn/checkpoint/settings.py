@@ -54,9 +54,10 @@ def build_weights_layers(checkpoint: Checkpoint, warm_start: bool = False) -> li
     values |= get_switches(checkpoint, warm_start)
     if trained.get("MODEL.TIMM.NAME"):
         values["MODEL.TIMM.PRETRAINED"] = False  # the checkpoint replaces what timm would download
-    if checkpoint.config is not None and not warm_start:
-        values |= {key: trained[key] for key in ("INPUT.PIXEL_RANGE", "INPUT.TILE_SIZE")}
-    if checkpoint.config is not None:  # the keys of the user's own components
+    if checkpoint.config is not None:
+        if not warm_start:
+            values |= {key: trained[key] for key in ("INPUT.PIXEL_RANGE", "INPUT.TILE_SIZE")}
+        # The keys of the user's own components
         defaults = flatten_config(get_default_config())
         values |= {k: x for k, x in trained.items() if k.startswith("MODEL.") and k not in defaults}
     return [
@@ -101,10 +102,9 @@ def _get_backbone_rate(checkpoint: Checkpoint, warm_start: bool, cfg: CfgNode) -
     timm's `a1` kernels have a deviation near 0.2, and torchvision's and the zoo's near 0.02.
     """
     if not warm_start:
-        return (
-            {} if checkpoint.config is None else {_RATE_KEY: checkpoint.training_config[_RATE_KEY]}
-        )
-    if cfg.MODEL.TIMM.NAME:
+        is_stock = checkpoint.config is None
+        return {} if is_stock else {_RATE_KEY: checkpoint.training_config[_RATE_KEY]}
+    if cfg.MODEL.TIMM.NAME or cfg.SOLVER.OPTIMIZER != "AdamW":
         return {}
     deviations = [
         float(value.float().std())
@@ -112,7 +112,5 @@ def _get_backbone_rate(checkpoint: Checkpoint, warm_start: bool, cfg: CfgNode) -
         if value.shape[2:] == (3, 3) and (not checkpoint.is_detector or ".bottom_up." in name)
     ]
     are_small = bool(deviations) and statistics.median(deviations) < _SMALL_KERNEL_DEVIATION
-    is_too_high = (
-        cfg.SOLVER.OPTIMIZER == "AdamW" and cfg.SOLVER.BACKBONE_LR_FACTOR > _LOW_RATE_FACTOR
-    )
+    is_too_high = cfg.SOLVER.BACKBONE_LR_FACTOR > _LOW_RATE_FACTOR
     return {_RATE_KEY: _LOW_RATE_FACTOR} if are_small and is_too_high else {}

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from detectron2.utils.file_io import PathManager
@@ -73,13 +74,12 @@ def _download_from_hub(name: str) -> Path:
     if not (match := _HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX).rstrip("/"))):
         raise UserError(f"{name} is not of the form hf://OWNER/MODEL[@REVISION][/FILE].")
     repository, revision, file_name = match[1], match[2], match[3] or _DEFAULT_HUB_FILE
+    download = partial(hf_hub_download, repository, file_name, revision=revision)
     # The cache comes first: it needs no network, and a resumed job gets the same weights.
     with suppress(OSError, ValueError):
-        return Path(
-            hf_hub_download(repository, file_name, revision=revision, local_files_only=True)
-        )
+        return Path(download(local_files_only=True))
     try:
-        return Path(hf_hub_download(repository, file_name, revision=revision))
+        return Path(download())
     except Exception as error:  # the hub's client and its HTTP library share no base class
         url = f"https://huggingface.co/{repository}/resolve/{revision or 'main'}/{file_name}"
         raise _build_download_error(name, url, error) from None
@@ -111,9 +111,7 @@ def _build_download_error(
         )
     reason = (str(error.__cause__ or error).splitlines() or [type(error).__name__])[0][:120]
     file_name = url.rpartition("/")[2]
-    remedy = (
-        f"and save it here as {cache_path}"
-        if cache_path
-        else f"save it in any directory here, and add: MODEL.WEIGHTS DIRECTORY/{file_name}"
-    )
+    remedy = f"save it in any directory here, and add: MODEL.WEIGHTS DIRECTORY/{file_name}"
+    if cache_path:
+        remedy = f"and save it here as {cache_path}"
     return UserError(f"Cannot download {url} ({reason}). Fetch it on another machine, {remedy}")

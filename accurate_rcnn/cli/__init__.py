@@ -24,15 +24,13 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        "accurate-rcnn", description="Train and use an object detector."
-    )
+    description = "Train and use an object detector."
+    parser = argparse.ArgumentParser("accurate-rcnn", description=description)
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(
-            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
     if words[:1] == ["--version"]:
         print(f"{parser.prog} {version('accurate-rcnn')}")
         parser.exit()
@@ -40,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.parse_args(words)  # prints the help or the error, and exits
     args = subparsers.choices[words[0]].parse_intermixed_args(words[1:])
     with exit_on_user_error(), warnings.catch_warnings():
-        # We have a limit of our own, and damaged metadata does not harm the pixels.
+        # `MAX_PIXELS` replaces Pillow's size warning, and bad metadata leaves the pixels intact.
         warnings.filterwarnings("ignore", module=r"PIL\.")
         import_plugins(getattr(args, "imports", ()))
         _COMMANDS[words[0]].run(args)

@@ -9,7 +9,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     options.add_data(parser)
     parser.add_argument("--split", default="all", help="train, val, test or all (default: all)")
-    parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
+    options.add_output(parser)
     options.add_model_options(parser)
 
 

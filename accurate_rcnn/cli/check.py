@@ -21,9 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_data(parser)
     options.add_classes(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every problem")
-    parser.add_argument(
-        "--output", type=options.parse_path, help="draw a sample of the labels here"
-    )
+    options.add_output(parser, "draw a sample of the labels here", required=False)
 
 
 def run(args: Namespace) -> None:
@@ -43,18 +41,14 @@ def run(args: Namespace) -> None:
     dataset = replace(dataset, splits=dict(dataset.splits))  # the sources are checked below
     clean_training_split(dataset)
     summary = summarize_dataset(dataset)
-    print(
-        json.dumps(summary, indent=1)
-        if args.json
-        else describe_dataset(summary, max_problems_per_type=50)
-    )
+    if args.json:
+        print(json.dumps(summary, indent=1))
+    else:
+        print(describe_dataset(summary, max_problems_per_type=50))
     if args.output:
-        drawing_directory = _draw_sample(dataset, args.output)
+        directory_name = escape_control_characters(str(_draw_sample(dataset, args.output)))
         if not args.json:
-            print(
-                "A sample of the labels is drawn in "
-                f"{escape_control_characters(str(drawing_directory))}"
-            )
+            print(f"A sample of the labels is drawn in {directory_name}")
     training_records = []
     for source_dataset in source_datasets:
         for split in source_dataset.splits.keys() & {"train", "val"}:

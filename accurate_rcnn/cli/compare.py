@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_data(parser, required=False)
     parser.add_argument("--split", help="of --data: train, val, test or all (default: val)")
-    parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
+    options.add_output(parser)
     options.add_imports(parser)
     options.add_device(parser)
 

@@ -10,9 +10,7 @@ from . import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--output", type=options.parse_path, help="the run directory (default: runs/demo)"
-    )
+    options.add_output(parser, "the run directory (default: runs/demo)", required=False)
     options.add_device(parser)
 
 

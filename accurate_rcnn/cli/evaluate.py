@@ -14,16 +14,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_data(parser)
     parser.add_argument("--split", help="train, val, test or all (default: val)")
     options.add_classes(parser)
-    parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
+    options.add_output(parser)
     parser.add_argument(
         "--threshold", type=float, help="for precision, recall and the errors (default: best F1)"
     )
     options.add_tile(parser, "also detect in overlapping tiles", "as the model was trained")
     options.add_model_options(parser)
     options.add_precision(parser)
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config overrides"
-    )
+    options.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:

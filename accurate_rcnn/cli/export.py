@@ -27,7 +27,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--output", required=True, type=options.parse_path, help="FILE.onnx")
+    options.add_output(parser, "FILE.onnx")
     parser.add_argument(
         "--threshold", type=float, help="the lowest score to return (default: 0.05)"
     )
@@ -60,14 +60,15 @@ def run(args: Namespace) -> None:
         raise UserError("--data is for --precision int8. To check an fp32 file, give --image.")
     from ..data.images.decoding import read_image
     from ..export import export_onnx
+    from ..inference.detector import Detector
     from ..utils.log import configure_logging
     from ..utils.output_directory import require_writable
 
     require_writable(args.output.parent)
     with configure_logging(None):
         # The file is the same for every device, and the check needs the exact path.
-        detector = options.load_detector(
-            args, threshold=args.threshold, device="cpu", precision="fp32"
+        detector = Detector.load(
+            args.model, args.config, threshold=args.threshold, device="cpu", precision="fp32"
         )
         images = [read_image(path, 1, detector.cfg.INPUT.PIXEL_RANGE) for path in args.image]
         split = _read_validation_split(args, detector) if args.precision == "int8" else None

@@ -1,15 +1,11 @@
 """Arguments that several commands share."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from ..data.reading.class_selection import split_class_list
-
-if TYPE_CHECKING:
-    from ..inference.detector import Detector
 
 MODEL_HELP = "a checkpoint, a run directory for its best model, or coco"
 
@@ -94,7 +90,11 @@ def add_precision(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", help="fp32 for the exact path (default: the fastest one)")
 
 
-def load_detector(args: Namespace, **options: Any) -> "Detector":
-    from ..inference.detector import Detector
+def add_output(parser: ArgumentParser, purpose: str = "a directory", required: bool = True) -> None:
+    parser.add_argument("--output", required=required, type=parse_path, help=purpose)
 
-    return Detector.load(args.model, args.config, **options)
+
+def add_overrides(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config overrides"
+    )

@@ -3,6 +3,7 @@
 import os
 import re
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from ..errors import UserError, escape_control_characters
 from . import options
@@ -18,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="INPUT",
         help="images, videos or directories, or one camera index; then KEY VALUE config overrides",
     )
-    parser.add_argument("--output", required=True, type=options.parse_path, help="a directory")
+    options.add_output(parser)
     parser.add_argument(
         "--threshold", type=float, help="the lowest score (default: the model's own)"
     )
@@ -47,26 +48,21 @@ def run(args: Namespace) -> None:
     inputs = find_inputs(paths)
 
     from ..engine.interrupts import handle_stop_signals, raise_interrupted
+    from ..inference.detector import Detector
     from ..inference.predict import predict_files
     from ..utils.log import configure_logging
     from ..utils.output_directory import lock_directory
 
     has_threshold_key = any(key.endswith(".SCORE_THRESH_TEST") for key in overrides[::2])
-    threshold = (
-        "recommended" if args.threshold is None and not has_threshold_key else args.threshold
-    )
+    default_threshold = None if has_threshold_key else "recommended"
+    threshold: Any = default_threshold if args.threshold is None else args.threshold
+    settings = {"device": args.device, "precision": args.precision, "overrides": overrides}
     with (
         lock_directory(args.output),
         configure_logging(None),
         handle_stop_signals(raise_interrupted),
     ):
-        detector = options.load_detector(
-            args,
-            threshold=threshold,
-            device=args.device,
-            precision=args.precision,
-            overrides=overrides,
-        )
+        detector = Detector.load(args.model, args.config, threshold=threshold, **settings)
         if inputs[0].is_camera:
             print(f"Reading camera {inputs[0].camera_index}. Stop with Ctrl-C.", flush=True)
         counts = predict_files(
@@ -74,9 +70,7 @@ def run(args: Namespace) -> None:
         )
     if not counts["images"]:
         raise UserError(f"No input could be read. {args.output / 'predictions.json'} says why.")
-    unreadable = (
-        f" {counts['unreadable']:,} files could not be read." if counts["unreadable"] else ""
-    )
+    unreadable = f" {count:,} files could not be read." if (count := counts["unreadable"]) else ""
     print(
         f"Found {counts['objects']:,} objects in {counts['images']:,} images at threshold "
         f"{detector.threshold:g}.{unreadable} The results are in "

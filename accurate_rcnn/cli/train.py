@@ -14,9 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="validation data (default: the data's own split, or a held-out fifth)",
     )
     options.add_classes(parser)
-    parser.add_argument(
-        "--output", required=True, type=options.parse_path, help="the run directory"
-    )
+    options.add_output(parser, "the run directory")
     parser.add_argument("--config", help="a config's name or file (default: by device)")
     parser.add_argument(
         "--epochs", type=options.parse_positive, help="default: by the size of the data"
@@ -33,9 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_device(parser)
     options.add_imports(parser)
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config overrides"
-    )
+    options.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:

@@ -132,6 +132,4 @@ def get_config_overrides(cfg: CfgNode) -> dict[str, Any]:
     Versions of Detectron2 have different keys, so a whole config from one does not load in another.
     """
     defaults = flatten_config(get_default_config())
-    return {
-        key: value for key, value in flatten_config(cfg).items() if defaults.get(key, ...) != value
-    }
+    return {key: x for key, x in flatten_config(cfg).items() if defaults.get(key, ...) != x}

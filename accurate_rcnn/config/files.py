@@ -15,10 +15,9 @@ from .sources import Origin, Source
 
 _PACKAGE_DIRECTORY = Path(__file__).parent.parent
 # A wheel has the configs inside the package, and a clone beside it.
-_CONFIG_DIRECTORY = next(
-    (path for path in [_PACKAGE_DIRECTORY / "configs"] if path.is_dir()),
-    _PACKAGE_DIRECTORY.parent / "configs",
-)
+_CONFIG_DIRECTORY = _PACKAGE_DIRECTORY / "configs"
+if not _CONFIG_DIRECTORY.is_dir():
+    _CONFIG_DIRECTORY = _PACKAGE_DIRECTORY.parent / "configs"
 _STOCK_DIRECTORY = Path(detectron2.__file__).parent
 _ZOO_DIRECTORIES = _STOCK_DIRECTORY / "model_zoo" / "configs", _STOCK_DIRECTORY.parent / "configs"
 # No layer changes the values in these, since they define an experiment.

@@ -58,9 +58,7 @@ def _build_base_config() -> CfgNode:
     for add_config in list_config_functions():
         before = flatten_config(cfg)
         add_config(cfg)
-        added = {
-            k: value for k, value in flatten_config(cfg).items() if before.get(k, ...) != value
-        }
+        added = {key: x for key, x in flatten_config(cfg).items() if before.get(key, ...) != x}
         set_values(cfg, added, Source(Origin.RECIPE, add_config.__name__))
     return cfg
 
@@ -89,11 +87,8 @@ def merge_values(cfg: CfgNode, values: Mapping[str, Any], source: Source) -> Non
                 "a module with a function add_NAME_config(cfg)."
             )
         value = _convert_value(value, current[key], key + location)
-        set_values(
-            cfg,
-            {key: _REPLACEMENTS[key].get(value, value) if key in _REPLACEMENTS else value},
-            source,
-        )
+        value = _REPLACEMENTS[key].get(value, value) if key in _REPLACEMENTS else value
+        set_values(cfg, {key: value}, source)
     is_range = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
     if is_range and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:  # only two sizes make a range
         set_values(cfg, {"INPUT.MIN_SIZE_TRAIN_SAMPLING": "choice"}, source)

@@ -34,16 +34,11 @@ def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
         "masks": model.MASK_ON,
     }
     dtype = str(resolve_dtype(model.PRECISION, torch.device(model.DEVICE))).removeprefix("torch.")
-    flip = (
-        f"{sizes.RANDOM_FLIP} flips (INPUT.RANDOM_FLIP none turns them off)"
-        if sizes.RANDOM_FLIP != "none"
-        else "no flips"
-    )
-    tiles, unit = (
-        split_into_tiles(records, sizes.TILE_SIZE),
-        "a tile" if sizes.TILE_SIZE else "an image",
-    )
-    sides = sizes.MIN_SIZE_TRAIN
+    flip = "no flips"
+    if sizes.RANDOM_FLIP != "none":
+        flip = f"{sizes.RANDOM_FLIP} flips (INPUT.RANDOM_FLIP none turns them off)"
+    tiles, sides = split_into_tiles(records, sizes.TILE_SIZE), sizes.MIN_SIZE_TRAIN
+    unit = "a tile" if sizes.TILE_SIZE else "an image"
     augmentations = [
         f"short side {' to '.join(map(str, sorted({min(sides), max(sides)})))}",
         flip,
@@ -52,19 +47,12 @@ def describe_recipe(cfg: CfgNode, records: list[Record]) -> str:
     budget = f"{solver.MAX_MINUTES:g} minutes, and at most " if solver.MAX_MINUTES else ""
     period = f"every {cfg.TEST.EVAL_PERIOD or solver.MAX_ITER} steps"
     average = f", weights averaged with decay {solver.EMA_DECAY}" if solver.EMA_DECAY else ""
-    resnet, has_frozen_vit = (
-        f"ResNet-{model.RESNETS.DEPTH}",
-        model.BACKBONE.NAME == FROZEN_VIT_BACKBONE_NAME,
-    )
+    resnet = f"ResNet-{model.RESNETS.DEPTH}"
+    backbone = model.TIMM.NAME or resnet
+    if model.BACKBONE.NAME == FROZEN_VIT_BACKBONE_NAME:
+        backbone = f"{resnet} beside a frozen {model.TIMM.NAME}"
     lines = {
-        "model": ", ".join(
-            [
-                f"{resnet} beside a frozen {model.TIMM.NAME}"
-                if has_frozen_vit
-                else model.TIMM.NAME or resnet,
-                *(name for name, on in switches.items() if on),
-            ]
-        ),
+        "model": ", ".join([backbone, *(name for name, is_on in switches.items() if is_on)]),
         "weights": model.WEIGHTS or ("timm's" if uses_timm_weights(cfg) else "random"),
         "device": f"{model.DEVICE}, {dtype}",
         "image size": f"short side {sizes.MIN_SIZE_TEST}, long side up to {sizes.MAX_SIZE_TEST}",

@@ -10,6 +10,7 @@ from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..errors import UserError
 from ..runtime.bottom_up import get_lr_factors
@@ -107,12 +108,8 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
 def export_moments(optimizer: torch.optim.Optimizer, model: nn.Module) -> Moments:
     """Return the state by parameter name, on the CPU, where a plain `torch.load` can read it."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    return {
-        names[parameter]: {
-            key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()
-        }
-        for parameter, state in optimizer.state.items()
-    }
+    moments = {names[parameter]: state for parameter, state in optimizer.state.items()}
+    return tree_map_only(Tensor, Tensor.cpu, moments)
 
 
 def import_moments(optimizer: torch.optim.Optimizer, model: nn.Module, moments: Moments) -> None:

@@ -157,9 +157,8 @@ def _choose_variant_count(
         return {}
     epoch_count = cfg.SOLVER.MAX_ITER / count_epoch_steps(cfg, records)
     if cfg.SOLVER.MAX_MINUTES:
-        epoch_count = min(
-            epoch_count, _get_default_epoch_count(len(get_split().records), records, cfg)
-        )
+        default_count = _get_default_epoch_count(len(get_split().records), records, cfg)
+        epoch_count = min(epoch_count, default_count)
     count = max(round(epoch_count / _EPOCHS_PER_VARIANT), _MIN_VARIANT_COUNT)
     return {"INPUT.VARIANT_COUNT": min(count, _count_cacheable_variants(records, cfg))}
 
@@ -181,9 +180,7 @@ def _measure_small_object_side(
     sides = [
         math.sqrt((x2 - x1) * (y2 - y1)) * get_scale(*sorted((record["width"], record["height"])))
         for record in records[:: math.ceil(len(records) / 5000)]
-        for x1, y1, x2, y2 in (
-            annotation["bbox"] for annotation in get_training_annotations(record)
-        )
+        for x1, y1, x2, y2 in (x["bbox"] for x in get_training_annotations(record))
     ]
     return float(np.percentile(sides or [1.0], 25))
 
@@ -293,14 +290,13 @@ def _choose_detection_limits(records: list[Record], cfg: CfgNode) -> Values:
     """Raise the limits on proposals and detections for images with many objects."""
     if (limit := compute_detection_limit(records)) <= 100:
         return {}
-    rpn = cfg.MODEL.RPN
-    return {f"MODEL.RPN.{key}": max(rpn[key], 4 * limit) for key in rpn if "_NMS_TOPK_" in key} | {
-        "MODEL.RETINANET.TOPK_CANDIDATES_TEST": max(
-            cfg.MODEL.RETINANET.TOPK_CANDIDATES_TEST, compute_candidate_count(limit)
-        ),
-        "TEST.DETECTIONS_PER_IMAGE": max(cfg.TEST.DETECTIONS_PER_IMAGE, limit),
-        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": max(cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE, 512),
+    rpn_keys = [f"MODEL.RPN.{key}" for key in cfg.MODEL.RPN if "_NMS_TOPK_" in key]
+    minima = dict.fromkeys(rpn_keys, 4 * limit) | {
+        "MODEL.RETINANET.TOPK_CANDIDATES_TEST": compute_candidate_count(limit),
+        "TEST.DETECTIONS_PER_IMAGE": limit,
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 512,
     }
+    return {key: max(flatten_config(cfg)[key], minimum) for key, minimum in minima.items()}
 
 
 def _choose_flips(split: Split, cfg: CfgNode) -> Values:
@@ -338,9 +334,7 @@ def _choose_schedule(recipe: CfgNode, records: list[Record], cfg: CfgNode) -> Va
     step_count, epoch_steps = cfg.SOLVER.MAX_ITER, count_epoch_steps(cfg, records)
     validation_count = _TILED_VALIDATION_COUNT if cfg.INPUT.TILE_SIZE else _VALIDATION_COUNT
     period = epoch_steps * max(math.ceil(step_count / epoch_steps / validation_count), 1)
-    milestones = {
-        round(step * step_count / max(recipe.SOLVER.MAX_ITER, 1)) for step in cfg.SOLVER.STEPS
-    }
+    milestones = {round(x * step_count / max(recipe.SOLVER.MAX_ITER, 1)) for x in cfg.SOLVER.STEPS}
     return {
         "SOLVER.STEPS": tuple(sorted(milestones - {0})),
         "SOLVER.WARMUP_ITERS": min(cfg.SOLVER.WARMUP_ITERS, step_count // 10),

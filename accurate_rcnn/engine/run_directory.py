@@ -1,4 +1,4 @@
-"""The files of a run, and the rules that keep them safe."""
+"""The files of a run, and the checks that prevent overwriting them."""
 
 import shutil
 from pathlib import Path
@@ -29,18 +29,15 @@ class RunDirectory:
     def find_last_checkpoint(self) -> Path | None:
         if self._pointer.is_file():
             return self.path / self._pointer.read_text().strip()
+        if self.final.is_file():
+            return self.final
         # The run may have been killed between its first checkpoint and the pointer to it.
-        return (
-            self.final
-            if self.final.is_file()
-            else max(list_periodic_checkpoints(self.path), default=None)
-        )
+        return max(list_periodic_checkpoints(self.path), default=None)
 
     def require_last_checkpoint(self) -> Path:
         if (path := self.find_last_checkpoint()) is None:
-            advice = (
-                "choose another output directory" if self.best.exists() else "leave out --resume"
-            )
+            has_model = self.best.exists()
+            advice = "choose another output directory" if has_model else "leave out --resume"
             raise UserError(
                 f"There is nothing to resume: {self.path} has no checkpoint with the optimizer's "
                 f"state. To start a run, {advice}."
@@ -87,15 +84,15 @@ class RunDirectory:
             write_split_file(self.path, records)
 
     def clear_failed_start(self) -> None:
-        """A start that reached no checkpoint must leave no curves or split to the next."""
-        if self.metrics.exists():  # and so the event files are that start's too
+        """Delete the metrics, event files and split of a run that reached no checkpoint."""
+        if self.metrics.exists():  # otherwise any event files are another program's
             for path in self.path.glob("events.out.tfevents.*"):
                 path.unlink()
         self.metrics.unlink(missing_ok=True)
         self._split.unlink(missing_ok=True)
 
     def archive_final(self, step_count: int) -> None:
-        """Keep the final model and the report of a run of `step_count` steps that trains on."""
+        """Keep the final model and the report of a run of `step_count` steps that is extended."""
         ending = f"_{step_count}_steps"
         archived_path = self.final.with_stem(self.final.stem + ending)
         with self.final.open("rb") as source, atomic_write(archived_path, "wb") as destination:

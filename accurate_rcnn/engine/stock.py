@@ -71,15 +71,13 @@ class _HubHandler(PathHandler):
             checkpoint = read_checkpoint(source)
             weights, is_backbone = checkpoint.weights, not checkpoint.is_detector
             weights = convert_resnet_names(weights) if is_backbone else weights
-            arrays = {
-                k: x.float().numpy() for k, x in weights.items() if not k.endswith("_tracked")
-            }
+            names = [name for name in weights if not name.endswith("_tracked")]
+            arrays = {name: weights[name].float().numpy() for name in names}
+            content = {"model": arrays, "__author__": path, "matching_heuristics": is_backbone}
             converted.parent.mkdir(parents=True, exist_ok=True)
             own_path = converted.with_suffix(f".{os.getpid()}")  # ranks convert at the same time
             with atomic_write(own_path, "wb") as file:
-                pickle.dump(
-                    {"model": arrays, "__author__": path, "matching_heuristics": is_backbone}, file
-                )
+                pickle.dump(content, file)
             own_path.replace(converted)
         return str(converted)
 

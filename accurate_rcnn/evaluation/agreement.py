@@ -52,7 +52,5 @@ def compare_ap(
     compared = replace(split, records=split.records[: len(pairs)])
     before, after = (Evaluation(compared, list(detections)).scores for detections in zip(*pairs))
     tasks: list[str] = [task for task in ("bbox", "segm") if task in before]
-    exact, approximate = (
-        {task: scores[task]["AP"] for task in tasks} for scores in (before, after)
-    )
+    exact, approximate = ({task: x[task]["AP"] for task in tasks} for x in (before, after))
     return ApComparison(exact, approximate, len(pairs))

@@ -40,9 +40,8 @@ class Matches(NamedTuple):
             cells.append(([image] * len(scores), [label] * len(scores), outcomes, scores))
         images, labels, outcomes, scores = (np.concatenate(column, -1) for column in zip(*cells))
         order = np.argsort(-scores, kind="stable")
-        return cls(
-            images[order].astype(int), labels[order].astype(int), outcomes[:, order], objects
-        )
+        images, labels = images[order].astype(int), labels[order].astype(int)
+        return cls(images, labels, outcomes[:, order], objects)
 
     def compute_average_precision(self, weights: np.ndarray) -> np.ndarray:
         """Compute the box AP of each resample.
@@ -84,21 +83,17 @@ def _integrate_precision(
     """Return [resamples] APs. The precision envelope changes only at true positives."""
     true_positives, ignored = np.flatnonzero(outcomes == 1), np.flatnonzero(outcomes == -1)
     true_positive_counts = detection_weights[:, true_positives].cumsum(1)
-    ignored_counts = np.pad(detection_weights[:, ignored].cumsum(1), ((0, 0), (1, 0)))[
-        :, ignored.searchsorted(true_positives)
-    ]
-    precision = true_positive_counts / np.maximum(
-        cumulative_weights[:, true_positives] - ignored_counts, 1
-    )
+    ignored_counts = np.pad(detection_weights[:, ignored].cumsum(1), ((0, 0), (1, 0)))
+    ignored_counts = ignored_counts[:, ignored.searchsorted(true_positives)]
+    detection_counts = cumulative_weights[:, true_positives] - ignored_counts
+    precision = true_positive_counts / np.maximum(detection_counts, 1)
     envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-    recall_indices = _RECALLS.searchsorted(
-        true_positive_counts / np.maximum(object_counts, 1)[:, None], "right"
-    )
+    recall = true_positive_counts / np.maximum(object_counts, 1)[:, None]
+    recall_indices = _RECALLS.searchsorted(recall, "right")
     return (np.diff(recall_indices, axis=1, prepend=0) * envelope).sum(1) / len(_RECALLS)
 
 
 def draw_resample_weights(image_count: int, resample_count: int) -> np.ndarray:
     """Return [resample_count, image_count] counts. A fixed seed makes comparisons paired."""
-    return np.random.default_rng(0).multinomial(
-        image_count, np.full(image_count, 1 / image_count), resample_count
-    )
+    probabilities = np.full(image_count, 1 / image_count)
+    return np.random.default_rng(0).multinomial(image_count, probabilities, resample_count)

@@ -41,9 +41,8 @@ def compute_coco_scores(
     # pycocotools ranks equal scores by image id.
     ids = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
     order = sorted(range(len(records)), key=ids.__getitem__)
-    inputs = build_coco_inputs(
-        task, [records[i] for i in order], [detections[i] for i in order], classes
-    )
+    records, detections = [records[i] for i in order], [detections[i] for i in order]
+    inputs = build_coco_inputs(task, records, detections, classes)
     evaluation = COCOeval_faster(*inputs, task, print_function=lambda *_: None)
     if task == "keypoints":
         max_detections = _MAX_KEYPOINT_DETECTIONS
@@ -87,16 +86,14 @@ def build_coco_inputs(
         for annotation in record["annotations"]
     ]
     if task == "keypoints":
-        unlabelled_keypoints = [0.0] * max(
-            len(annotation["keypoints"]) for annotation in ground_truth
-        )
+        unlabelled_keypoints = [0.0] * max(len(x["keypoints"]) for x in ground_truth)
         for annotation in ground_truth:
             keypoints = annotation["keypoints"] = annotation["keypoints"] or unlabelled_keypoints
             annotation["num_keypoints"] = sum(visibility > 0 for visibility in keypoints[2::3])
     results = [
-        result
+        result | {"image_id": image_id}
         for image_id, image_detections in enumerate(detections, 1)
-        for result in _convert_detections(task, image_detections, image_id)
+        for result in _convert_detections(task, image_detections)
     ]
     return _build_coco(ground_truth, records, classes), _build_coco(results, records, classes)
 
@@ -127,19 +124,11 @@ def _convert_annotation(task: str, annotation: Annotation, record: Record) -> di
     return result
 
 
-def _convert_detections(task: str, detections: Detections, image_id: int) -> list[dict[str, Any]]:
-    rows = zip(
-        to_xywh(detections.boxes).tolist(), detections.scores.tolist(), detections.labels.tolist()
-    )
+def _convert_detections(task: str, detections: Detections) -> list[dict[str, Any]]:
+    columns = to_xywh(detections.boxes), detections.scores, detections.labels
     results = [
-        {
-            "image_id": image_id,
-            "category_id": label,
-            "score": score,
-            "bbox": box,
-            "area": box[2] * box[3],
-        }
-        for box, score, label in rows
+        {"category_id": label, "score": score, "bbox": box, "area": box[2] * box[3]}
+        for box, score, label in zip(*(column.tolist() for column in columns))
     ]
     if task == "segm":
         for result, rle in zip(results, detections.masks or []):

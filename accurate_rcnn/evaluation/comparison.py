@@ -33,28 +33,23 @@ def compare_evaluations(evaluations: Sequence[Evaluation]) -> list[dict[str, Any
     """
     split, matches = evaluations[0].split, list(map(Matches.from_evaluation, evaluations))
     image_count = len(split.records)
+    resamples = draw_resample_weights(image_count, _RESAMPLE_COUNT)
     # Row 0 is the split itself.
-    weights = np.vstack(
-        [np.ones(image_count, int), draw_resample_weights(image_count, _RESAMPLE_COUNT)]
-    )
+    chunks = np.array_split(np.vstack([np.ones(image_count, int), resamples]), _CHUNK_COUNT)
     baseline, *candidates = (
-        np.vstack(
-            list(map(x.compute_class_average_precision, np.array_split(weights, _CHUNK_COUNT)))
-        )
-        for x in matches
+        np.vstack([x.compute_class_average_precision(chunk) for chunk in chunks]) for x in matches
     )
     has_objects = matches[0].objects > 0
+    class_image_counts = has_objects.sum(0).tolist()
     return [
         {
             "overall": _describe_difference(
                 average_classes(baseline), average_classes(scores), int(has_objects.any(1).sum())
             ),
             "classes": {
-                name: _describe_difference(baseline[:, label], scores[:, label], count)
-                for label, (name, count) in enumerate(
-                    zip(split.classes, has_objects.sum(0).tolist())
-                )
-                if count
+                split.classes[label]: _describe_difference(baseline[:, label], scores[:, label], x)
+                for label, x in enumerate(class_image_counts)
+                if x
             },
         }
         for scores in candidates

@@ -42,13 +42,8 @@ class Detections:
             masks: N masks.
             keypoints: [N, K, 3]
         """
-        unsorted = cls(
-            np.array(boxes, float).reshape(-1, 4),
-            np.array(scores, float),
-            np.array(labels, int),
-            masks,
-            keypoints,
-        )
+        box_array = np.array(boxes, float).reshape(-1, 4)
+        unsorted = cls(box_array, np.array(scores, float), np.array(labels, int), masks, keypoints)
         return unsorted[np.argsort(-unsorted.scores, kind="stable")]
 
     @classmethod
@@ -60,13 +55,11 @@ class Detections:
             masks = [Patch(x, y, pixels.numpy()) for x, y, pixels in local.patches]
         elif instances.has("pred_masks"):
             masks = list(map(encode, instances.pred_masks.numpy()))
-        return cls.from_arrays(
-            instances.pred_boxes.tensor.numpy(),
-            instances.scores.numpy(),
-            instances.pred_classes.numpy(),
-            masks,
-            instances.pred_keypoints.float().numpy() if instances.has("pred_keypoints") else None,
-        )
+        keypoints = None
+        if instances.has("pred_keypoints"):
+            keypoints = instances.pred_keypoints.float().numpy()
+        boxes, scores = instances.pred_boxes.tensor.numpy(), instances.scores.numpy()
+        return cls.from_arrays(boxes, scores, instances.pred_classes.numpy(), masks, keypoints)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Detections"]) -> "Detections":

@@ -18,7 +18,14 @@ from .scoring import Evaluation
 
 
 class Evaluator(DatasetEvaluator):
-    """COCO's scores, and VOC's for VOC data. Each rank processes its part of the images."""
+    """COCO's scores, and VOC's for VOC data. Each rank processes its part of the images.
+
+    Args:
+        split: the ground truth, with the model's labels.
+        max_detections: COCO's limit for each image and class.
+        directory: where to write a COCO results file, if anywhere.
+        oks_sigmas: the tolerance of each keypoint, if the model predicts any.
+    """
 
     def __init__(
         self,
@@ -27,13 +34,6 @@ class Evaluator(DatasetEvaluator):
         directory: Path | None = None,
         oks_sigmas: Sequence[float] = (),
     ) -> None:
-        """
-        Args:
-            split: the ground truth, with the model's labels.
-            max_detections: COCO's limit for each image and class.
-            directory: where to write a COCO results file, if anywhere.
-            oks_sigmas: the tolerance of each keypoint, if the model predicts any.
-        """
         self.split, self.max_detections, self.directory = split, max_detections, directory
         self.oks_sigmas = oks_sigmas
         self.reset()
@@ -54,28 +54,24 @@ class Evaluator(DatasetEvaluator):
         rank_results = comm.gather(self._detections)
         if not comm.is_main_process():
             return {}
-        by_file = {
-            name: value for rank_result in rank_results for name, value in rank_result.items()
-        }
+        by_file = {name: x for rank_result in rank_results for name, x in rank_result.items()}
         detections = [by_file[record["file_name"]] for record in self.split.records]
         if self.split.class_map:
             labels = np.array(map_predicted_labels(self.split.classes, self.split.class_map))
             detections = [replace(x, labels=labels[x.labels]) for x in detections]
             detections = [x[x.labels >= 0] for x in detections]
+        location = ""
         if self.directory:
             require_writable(self.directory)
-            write_results(self.directory / "coco_instances_results.json", self.split, detections)
+            path = self.directory / "coco_instances_results.json"
+            write_results(path, self.split, detections)
+            location = f" The detections are in {path}."
             # `evaluate --results` cannot tell from the data which images these are.
             if self.split.is_held_out:
                 write_split_file(self.directory, self.split.records)
             else:
                 (self.directory / SPLIT_NAME).unlink(missing_ok=True)
         if not any(record["annotations"] for record in self.split.records):
-            location = (
-                f" The detections are in {self.directory}/coco_instances_results.json."
-                if self.directory
-                else ""
-            )
             logger.info(f"{self.split.name} has no labels, so it has no score.{location}")
             return {}
         self.evaluation = Evaluation(self.split, detections, self.max_detections, self.oks_sigmas)

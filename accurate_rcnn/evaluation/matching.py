@@ -46,11 +46,9 @@ class Ranking(NamedTuple):
 
     def compute_curve(self, label: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Return the recall and precision after each detection of `label`, or of all classes."""
-        is_true_positive = (
-            self.is_true_positive if label is None else self.is_true_positive[self.labels == label]
-        )
+        selection = slice(None) if label is None else self.labels == label
         object_count = self.object_counts.sum() if label is None else self.object_counts[label]
-        true_positive_counts = is_true_positive.cumsum()
+        true_positive_counts = self.is_true_positive[selection].cumsum()
         detection_counts = np.arange(1, len(true_positive_counts) + 1)
         return true_positive_counts / max(object_count, 1), true_positive_counts / detection_counts
 
@@ -76,12 +74,6 @@ def rank_detections(
     all_outcomes = np.concatenate(outcomes)
     order = np.argsort(-scores, kind="stable")
     order = order[all_outcomes[order] >= 0]
-    gt_labels = np.concatenate(
-        [ground_truth.labels[~ground_truth.ignored] for ground_truth in ground_truths]
-    )
-    return Ranking(
-        scores[order],
-        labels[order],
-        all_outcomes[order] == 1,
-        np.bincount(gt_labels, minlength=class_count),
-    )
+    gt_labels = np.concatenate([x.labels[~x.ignored] for x in ground_truths])
+    object_counts = np.bincount(gt_labels, minlength=class_count)
+    return Ranking(scores[order], labels[order], all_outcomes[order] == 1, object_counts)

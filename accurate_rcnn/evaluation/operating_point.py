@@ -65,9 +65,8 @@ class Diagnosis:
 
     @property
     def errors(self) -> Counter[str]:
-        return Counter(verdict for verdict in self.verdicts if verdict in ERROR_TYPES) + Counter(
-            missed=int(self.missed.sum())
-        )
+        counts = Counter(verdict for verdict in self.verdicts if verdict in ERROR_TYPES)
+        return counts + Counter(missed=int(self.missed.sum()))
 
 
 def diagnose_errors(
@@ -76,7 +75,7 @@ def diagnose_errors(
     """Classify the errors in one image.
 
     Args:
-        matches: the result of `match(detections, ground_truth)`.
+        matches: the result of `match_detections(detections, ground_truth)`.
         threshold: detections with a lower score are discarded.
 
     Returns:
@@ -84,9 +83,8 @@ def diagnose_errors(
     """
     retained = detections[detections.scores >= threshold]
     ious = compute_overlaps(retained, ground_truth) * ~ground_truth.ignored
-    unmatched = ~ground_truth.ignored & (
-        (matches.detection_indices < 0) | (matches.detection_indices >= len(retained))
-    )
+    indices = matches.detection_indices
+    unmatched = ~ground_truth.ignored & ((indices < 0) | (indices >= len(retained)))
     missed, verdicts = unmatched.copy(), []
     confusions: Counter[tuple[int, int]] = Counter()
     for row, label, outcome in zip(ious, retained.labels.tolist(), matches.outcomes):

@@ -29,22 +29,15 @@ def write_results(path: Path, split: Split, detections: list[Detections]) -> Non
     """
     id_by_name = {name: key for key, name in split.categories.items()}
     results = []
-    for record, image_detections in zip(split.records, detections):
-        for index, (box, score, label) in enumerate(
-            zip(to_xywh(image_detections.boxes), image_detections.scores, image_detections.labels)
-        ):
-            if (name := split.classes[label]) in id_by_name:
-                result: dict[str, Any] = {
-                    "image_id": record["image_id"],
-                    "category_id": id_by_name[name],
-                }
-                result |= {"bbox": box.round(3).tolist(), "score": round(float(score), 7)}
-                if image_detections.keypoints is not None:
-                    result["keypoints"] = (
-                        (image_detections.keypoints[index] - (0.5, 0.5, 0)).ravel().tolist()
-                    )
-                if image_detections.masks:
-                    result["segmentation"] = image_detections.masks[index]
+    for record, image in zip(split.records, detections):
+        for index, box in enumerate(to_xywh(image.boxes).round(3).tolist()):
+            if (name := split.classes[image.labels[index]]) in id_by_name:
+                ids = {"image_id": record["image_id"], "category_id": id_by_name[name]}
+                result = ids | {"bbox": box, "score": round(float(image.scores[index]), 7)}
+                if image.keypoints is not None:
+                    result["keypoints"] = (image.keypoints[index] - (0.5, 0.5, 0)).ravel().tolist()
+                if image.masks:
+                    result["segmentation"] = image.masks[index]
                 results.append(result)
     write_json(path, results, indent=None)
 
@@ -110,23 +103,18 @@ def group_results(results: Results, split: Split) -> list[Detections]:
     for number, entry in enumerate(entries, 1):
         try:
             image, category = normalize_id(entry["image_id"]), normalize_id(entry["category_id"])
-            name = (
-                names[entry["category_id"]]
-                if class_names
-                else split.categories.get(category, category)
-            )
-            if image not in index_by_image:
+            name = split.categories.get(category, category)
+            if class_names:
+                name = names[entry["category_id"]]
+            if (index := index_by_image.get(image)) is None:
                 unknown_images[image] += 1
             elif name in label_by_name and isinstance(name, str):
-                rows[index_by_image[image]].append(
-                    (*_parse_detection(entry, split, index_by_image[image]), label_by_name[name])
-                )
+                row = _parse_detection(entry, split.records[index])
+                rows[index].append((*row, label_by_name[name]))
             elif class_names or category in split.categories:
                 unscored_counts[str(name)] += 1
             else:
-                known_ids = format_names(
-                    f"{key} ({name})" for key, name in split.categories.items()
-                )
+                known_ids = format_names(f"{key} ({x})" for key, x in split.categories.items())
                 raise ValueError(f"category id {category} is not one of the data's: {known_ids}")
         except PARSE_ERRORS as error:
             reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -173,12 +161,8 @@ def _index_images(records: list[Record], references: set[int | str]) -> dict[int
     """Return each record's index by id, file name, stem or path: the first that fits all
     `references`. A numeric stem may be another image's id, so one file uses only one of them."""
     paths = [record["file_name"] for record in records]
-    indices = []
-    for keys in (
-        [record["image_id"] for record in records],
-        map(os.path.basename, paths),
-        map(get_stem, paths),
-    ):
+    indices, image_ids = [], [record["image_id"] for record in records]
+    for keys in (image_ids, map(os.path.basename, paths), map(get_stem, paths)):
         identifiers = list(map(normalize_id, keys))
         counts = Counter(identifiers)
         indices.append({key: index for index, key in enumerate(identifiers) if counts[key] == 1})
@@ -203,10 +187,7 @@ def _list_path_suffixes(path: int | str) -> list[str]:
     return ["/".join(components[start:]) for start in range(max(len(components) - 1, 1))]
 
 
-def _parse_detection(
-    entry: dict[str, Any], split: Split, index: int
-) -> tuple[list[float], float, Any]:
-    record = split.records[index]
+def _parse_detection(entry: dict[str, Any], record: Record) -> tuple[list[float], float, Any]:
     mask = parse_segmentation(entry.get("segmentation"))
     box = read_box(entry, mask)
     if mask:

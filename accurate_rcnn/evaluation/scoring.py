@@ -1,4 +1,4 @@
-"""Everything that is known about one set of detections on one split."""
+"""The scores, the operating point and the errors of one set of detections on one split."""
 
 import math
 from collections import Counter
@@ -53,15 +53,10 @@ class Evaluation:
         max_detections = max(max_detections, compute_detection_limit(records))
         with_masks = has_masks(records) and any(x.masks is not None for x in detections)
         tasks = ["bbox", "segm"] if with_masks else ["bbox"]
-        self.scores = {
-            task: compute_coco_scores(task, records, detections, classes, max_detections)
-            for task in tasks
-        }
-        has_keypoints = any("keypoints" in x for record in records for x in record["annotations"])
-        if oks_sigmas and has_keypoints:
-            self.scores["keypoints"] = compute_coco_scores(
-                "keypoints", records, detections, classes, max_detections, oks_sigmas
-            )
+        if oks_sigmas and any("keypoints" in x for r in records for x in r["annotations"]):
+            tasks.append("keypoints")
+        inputs = records, detections, classes, max_detections, oks_sigmas
+        self.scores = {task: compute_coco_scores(task, *inputs) for task in tasks}
         if split.voc_year:
             self.scores["voc"] = compute_voc_scores(records, detections, classes, split.voc_year)
         self.scores["operating_point"] = find_best_threshold(self.ranking)
@@ -105,9 +100,8 @@ class Evaluation:
         }
 
     def format_summary(self) -> str:
-        lines = [
-            f"{escape_control_characters(self.split.name)}, {len(self.split.records):,} images:"
-        ]
+        name = escape_control_characters(self.split.name)
+        lines = [f"{name}, {len(self.split.records):,} images:"]
         if self.trained_count:
             lines.append(
                 f"  The model was trained on {self.trained_count:,} of them, "
@@ -122,10 +116,6 @@ class Evaluation:
                 )
         if voc := self.scores.get("voc"):
             lines.append(f"  VOC mAP {voc['mAP']:.1f} by the {voc['rule']} rule")
-        operating_point = (
-            "threshold {threshold:.2f}: precision {precision:.1f}, recall {recall:.1f}"
-        )
+        template = "threshold {threshold:.2f}: precision {precision:.1f}, recall {recall:.1f}"
         prefix = "  " if self.has_fixed_threshold else "  best "
-        return "\n".join(
-            [*lines, prefix + operating_point.format(**self.scores["operating_point"])]
-        )
+        return "\n".join([*lines, prefix + template.format(**self.scores["operating_point"])])

@@ -22,12 +22,8 @@ def compute_voc_scores(
         "mAP", "mAP07", "mAP12" and each "AP-<class>" in percent, and `year` as "rule".
     """
     ground_truths = [GroundTruthArrays.from_record(record) for record in records]
-    ranking = rank_detections(
-        ground_truths,
-        detections,
-        [_compute_outcomes(*pair) for pair in zip(detections, ground_truths)],
-        len(classes),
-    )
+    outcomes = list(map(_compute_outcomes, detections, ground_truths))
+    ranking = rank_detections(ground_truths, detections, outcomes, len(classes))
     by_rule = {
         rule: [_compute_average_precision(ranking, label, rule) for label in range(len(classes))]
         for rule in (2007, 2012)

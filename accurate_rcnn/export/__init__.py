@@ -74,9 +74,8 @@ def export_onnx(
         advice = "" if size else " A backbone whose code depends on the image's size needs --size."
         raise UserError(f"The export failed: {type(error).__name__}: {reason}{advice}") from error
     if int8_split:
-        graph, comparison = quantize_and_compare(
-            graph, int8_split.with_classes(detector.class_names)
-        )
+        split = int8_split.with_classes(detector.class_names)
+        graph, comparison = quantize_and_compare(graph, split)
         set_threshold(graph, threshold)
         onnx.helper.set_model_props(graph, properties | {"int8_loss": f"{comparison.loss:.2f}"})
     with atomic_write(path, "wb") as file:

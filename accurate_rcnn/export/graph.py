@@ -105,9 +105,8 @@ def _export_module(
         node.metadata_props.clear()
         for value in node.outputs:
             value.metadata_props.clear()
-            if not (
-                value.is_graph_output() or (value.shape is not None and value.shape.is_static())
-            ):
+            is_static = value.shape is not None and value.shape.is_static()
+            if not (is_static or value.is_graph_output()):
                 value.shape = None
     graph.metadata_props.clear()
     if not size:

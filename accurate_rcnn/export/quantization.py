@@ -28,16 +28,8 @@ def quantize_graph(graph: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx
     """
     model, runner = ir.from_proto(graph), OnnxModel(graph)
     layers: list[Any] = list(filter(_is_large_layer, model.graph))
-    sums = [
-        node
-        for node in model.graph
-        if node.op_type == "Add" and _has_producer(node, layers, "Conv")
-    ]
-    relus = [
-        node
-        for node in model.graph
-        if node.op_type == "Relu" and _has_producer(node, layers + sums)
-    ]
+    sums = [x for x in model.graph if x.op_type == "Add" and _has_producer(x, layers, "Conv")]
+    relus = [x for x in model.graph if x.op_type == "Relu" and _has_producer(x, layers + sums)]
     pools = [x for x in model.graph if x.op_type == "MaxPool" and _has_producer(x, relus)]
     inputs = (runner.convert_to_input(runner.fit_image(image)[0]) for image in images)
     # The library names its copies of a shared bias by appending digits, which could collide.

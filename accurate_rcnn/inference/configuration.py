@@ -6,9 +6,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..checkpoint import (
-    Checkpoint,
-)
+from ..checkpoint import Checkpoint
 from ..config import (
     Origin,
     Source,
@@ -36,9 +34,8 @@ def build_inference_config(
         device: by default a GPU if there is one, wherever the model was trained.
     """
     if isinstance(config, CfgNode):
-        cfg = build_config_from_overrides(
-            get_config_overrides(config), Source(Origin.USER, "config=")
-        )
+        source = Source(Origin.USER, "config=")
+        cfg = build_config_from_overrides(get_config_overrides(config), source)
     elif config is not None:
         cfg = load_config(os.fspath(config))
     elif checkpoint.config is not None:

@@ -79,12 +79,10 @@ class Detector:
         self.recommended_threshold = checkpoint.threshold or DEFAULT_THRESHOLD
         source = Source(Origin.WEIGHTS, checkpoint.path.name)
         # A stock checkpoint's config is given, and lacks only this project's switches.
-        is_stock = checkpoint.config is None and not checkpoint.zoo_config
-        layers = (
-            [Layer(source, lambda _: get_switches(checkpoint))]
-            if is_stock
-            else build_weights_layers(checkpoint)
-        )
+        if checkpoint.config is None and not checkpoint.zoo_config:
+            layers = [Layer(source, lambda _: get_switches(checkpoint))]
+        else:
+            layers = build_weights_layers(checkpoint)
         cfg = resolve_config(cfg, [*layers, build_class_layer(self.class_names, source)])
         self.cfg, self.checkpoint_path = cfg, checkpoint.path
         self.history = checkpoint.get_history()
@@ -97,9 +95,8 @@ class Detector:
         precision = cfg.MODEL.PRECISION
         self.uses_int8 = False
         if can_deploy(self.model):
-            self.uses_int8 = precision == "int8" or (
-                precision == "auto" and is_accurate and cpu_has_int8()
-            )
+            prefers_int8 = precision == "auto" and is_accurate and cpu_has_int8()
+            self.uses_int8 = precision == "int8" or prefers_int8
             deploy_model(self.model, self.uses_int8, checkpoint.int8_ranges)
         self.predictor: Any = Predictor(self.model, cfg)
         is_explicit = OVERRIDE in map(get_sources(cfg).get, _THRESHOLD_KEYS)
@@ -162,11 +159,10 @@ class Detector:
         sources: list[Any] = [images] if is_single else list(images)  # type: ignore[arg-type]
         # Threads cost more than they save for one image, or for arrays, which need no decoding.
         has_files = len(sources) > 1 and not isinstance(sources[0], np.ndarray | torch.Tensor)
-        thread_count = self.predictor.batch_size
         to_rgb = partial(load_rgb, pixel_range=self.cfg.INPUT.PIXEL_RANGE)
-        pixels = (
-            map_prefetched(to_rgb, sources, thread_count) if has_files else map(to_rgb, sources)
-        )
+        pixels: Iterable[np.ndarray] = map(to_rgb, sources)
+        if has_files:
+            pixels = map_prefetched(to_rgb, sources, self.predictor.batch_size)
         if tile_size:
             results: list[Any] = [
                 self._detect_image(image, MODEL_LIMITS, tile_size).to_instances(image.shape[:2])

@@ -47,9 +47,8 @@ def open_json_writer(path: Path) -> Iterator[Writer]:
 def escape_formula(text: str) -> str:
     """Prefix `text` with an apostrophe if a spreadsheet would evaluate it as a formula."""
     prefixes = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-    return (
-        f"'{text}" if text.lstrip().startswith(prefixes) or text.startswith(("\t", "\r")) else text
-    )
+    is_formula = text.lstrip().startswith(prefixes) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula else text
 
 
 @contextmanager
@@ -116,7 +115,7 @@ def _convert_to_coco(detections: Detections, index: int) -> dict[str, Any]:
 
 
 @contextmanager
-def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
+def open_coco_writer(class_names: list[str], path: Path) -> Iterator[Writer]:
     """Yield the function that adds an image to the COCO file at `path`, with masks as polygons.
 
     Video frames are skipped, because a labelling tool needs a file for each image.
@@ -126,24 +125,16 @@ def open_coco_writer(path: Path, class_names: list[str]) -> Iterator[Writer]:
         frame = result.frame
         if frame.pixels is None or frame.frame_index is not None:
             return
-        height, width = frame.pixels.shape[:2]
+        (height, width), image_id = frame.pixels.shape[:2], images.count + 1
         image_annotations = [
-            {
-                "id": annotations.count + index + 1,
-                "image_id": images.count + 1,
-                **_convert_to_coco(result.detections, index),
-            }
+            {"id": annotations.count + index + 1, "image_id": image_id}
+            | _convert_to_coco(result.detections, index)
             for index in range(len(result.detections))
         ]
-        images.append(
-            {
-                "id": images.count + 1,
-                "file_name": _find_relative_path(frame.source, path.parent) or frame.source.name,
-                "width": width,
-                "height": height,
-                MARK_KEY: compute_mark(image_annotations, dict(enumerate(class_names, 1))),
-            }
-        )
+        name = _find_relative_path(frame.source, path.parent) or frame.source.name
+        image = {"id": image_id, "file_name": name, "width": width, "height": height}
+        mark = compute_mark(image_annotations, dict(enumerate(class_names, 1)))
+        images.append(image | {MARK_KEY: mark})
         for annotation in image_annotations:
             annotations.append(annotation)
 

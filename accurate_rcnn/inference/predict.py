@@ -20,16 +20,10 @@ from ..utils.output_directory import (
     claim_paths,
     list_generated_paths,
 )
+from . import outputs
 from .detector import Detector
 from .media.inputs import Input
-from .outputs import (
-    DrawingWriter,
-    Writer,
-    link_draft_images,
-    open_coco_writer,
-    open_csv_writer,
-    open_json_writer,
-)
+from .outputs import Writer
 from .result import Result
 
 
@@ -79,27 +73,24 @@ def predict_files(
     source: Any = inputs if camera_index is None else camera_index
     results = detector.predict(source, classes=classes, tile=tile_size, keep_unreadable=True)
     writer_factories: dict[str, Callable[[Path], Any]] = {
-        "predictions.json": open_json_writer,
-        "predictions.csv": open_csv_writer,
+        "predictions.json": outputs.open_json_writer,
+        "predictions.csv": outputs.open_csv_writer,
     }
     if write_coco:
-        writer_factories[DRAFT_NAME] = partial(open_coco_writer, class_names=detector.class_names)
+        writer_factories[DRAFT_NAME] = partial(outputs.open_coco_writer, detector.class_names)
         if (draft_path := output_directory / DRAFT_NAME).exists():
             raise UserError(f"{draft_path} exists, and may hold corrections. Move it first.")
-    output_paths = {(output_directory / name).resolve() for name in writer_factories}
-    output_paths |= {
-        (output_directory / DRAWING_DIRECTORY / x).resolve()
-        for x in list_generated_paths(output_directory / DRAWING_DIRECTORY)
-    }
+    drawn_paths = list_generated_paths(output_directory / DRAWING_DIRECTORY)
+    names = [*writer_factories, *(f"{DRAWING_DIRECTORY}/{path}" for path in drawn_paths)]
+    output_paths = {(output_directory / name).resolve() for name in names}
     if conflict := next((i for i in inputs if Path(i.path).resolve() in output_paths), None):
         raise UserError(f"The input {conflict.path} would be overwritten. Choose another --output.")
-    claim_paths(
-        output_directory, [*writer_factories, *(f"partial_{name}" for name in writer_factories)]
-    )
+    partial_names = [f"partial_{name}" for name in writer_factories]
+    claim_paths(output_directory, [*writer_factories, *partial_names])
     if write_coco:
         claim_paths(output_directory, [DRAFT_IMAGE_DIRECTORY])
         try:
-            link_draft_images(inputs, output_directory)
+            outputs.link_draft_images(inputs, output_directory)
         except OSError as error:  # exFAT and some network file systems have no symbolic links
             logger.info(
                 f"Cannot link the images into {output_directory}: {error.strerror}. To train on "
@@ -114,7 +105,7 @@ def predict_files(
             for name, open_writer in writer_factories.items()
         ]
         # Drawing and encoding a large image take as long as a small model does.
-        draw = _BackgroundWriter(stack.enter_context(DrawingWriter(drawing_directory)))
+        draw = _BackgroundWriter(stack.enter_context(outputs.DrawingWriter(drawing_directory)))
         if write_drawings:
             writers.append(stack.enter_context(draw))
         total = None if any(x.is_video or x.is_camera for x in inputs) else len(inputs)

@@ -178,9 +178,8 @@ class Predictor:
     ) -> list[Instances]:
         model = self.model
         if can_bypass(model, PaddedDetector, "inference", "detect") and can_run_padded(model):
-            detections = model.detect(
-                collate_examples(examples, **model.get_collate_options()), limits
-            )
+            batch = collate_examples(examples, **model.get_collate_options())
+            detections = model.detect(batch, limits)
             return detections.to_instances([tuple(x["image"].shape[1:]) for x in examples])
         model = copy_with_limits(model, limits)
         if isinstance(model, GeneralizedRCNN):

@@ -88,7 +88,7 @@ def upsample_conv(coarse: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 class UpsampleDeformConv(nn.Module):
     """Starts as plain nearest upsampling: a Dirac kernel and zero offsets."""
 
-    # Set by `deploy`: the 1x1 convolution by `build_tap_weight(weight)`, with packed weights.
+    # Set by `deploy_model`: the 1x1 convolution by `build_tap_weight(weight)`, with packed weights.
     kernel: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, channels: int) -> None:

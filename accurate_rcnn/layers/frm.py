@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Size = tuple[int, int]
+
 
 class FeatureReassignment(nn.Module):
     """Predicts the shifts, initially 0. `reduce` runs on each level, and `forward` on each RoI.
@@ -14,20 +16,15 @@ class FeatureReassignment(nn.Module):
         grid: the rows and columns of a RoI's sampling points.
     """
 
-    def __init__(self, in_channels: int, channels: int, grid: tuple[int, int]) -> None:
+    def __init__(self, in_channels: int, channels: int, grid: Size) -> None:
         super().__init__()
         rows, columns = grid
         width = channels // 2
         self.reduce = nn.Conv2d(in_channels, channels, 1)
         self.local = nn.Conv2d(channels, width, 3, padding=1)
-        self.paths = nn.ModuleList(
-            [
-                _PooledPath(channels, width, grid, pooled=(rows, 1), kernel=(3, 1)),
-                _PooledPath(channels, width, grid, pooled=(1, columns), kernel=(1, 3)),
-                _PooledPath(channels, width, grid, pooled=(2, 2), kernel=(3, 3)),
-                _PooledPath(channels, width, grid, pooled=(5, 5), kernel=(3, 3)),
-            ]
-        )
+        # For each path: the size after pooling, and the kernel.
+        sizes = ((rows, 1), (3, 1)), ((1, columns), (1, 3)), ((2, 2), (3, 3)), ((5, 5), (3, 3))
+        self.paths = nn.ModuleList(_PooledPath(channels, width, grid, *x) for x in sizes)
         self.offset = nn.Conv2d(5 * width, 2, 3, padding=1)
         for parameter in self.offset.parameters():
             nn.init.zeros_(parameter)
@@ -50,14 +47,7 @@ class _PooledPath(nn.Module):
     pool: Tensor
     spread: Tensor
 
-    def __init__(
-        self,
-        channels: int,
-        width: int,
-        grid: tuple[int, int],
-        pooled: tuple[int, int],
-        kernel: tuple[int, int],
-    ) -> None:
+    def __init__(self, channels: int, width: int, grid: Size, pooled: Size, kernel: Size) -> None:
         super().__init__()
         self.grid, self.pooled = grid, pooled
         self.conv = nn.Conv2d(channels, width, kernel, padding=(kernel[0] // 2, kernel[1] // 2))
@@ -71,10 +61,10 @@ class _PooledPath(nn.Module):
         return _resize(context, self.spread, self.grid)
 
 
-def _build_impulses(size: tuple[int, int]) -> Tensor:
+def _build_impulses(size: Size) -> Tensor:
     return torch.eye(size[0] * size[1]).view(1, -1, *size)
 
 
-def _resize(features: Tensor, matrix: Tensor, size: tuple[int, int]) -> Tensor:
+def _resize(features: Tensor, matrix: Tensor, size: Size) -> Tensor:
     count, channels = features.shape[:2]
     return (features.flatten(2) @ matrix).reshape(count, channels, *size)

@@ -6,7 +6,7 @@ from detectron2 import modeling
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..config import Origin, flatten_config, get_config_overrides, get_keys_from
+from ..config import Origin, flatten_config, get_config_overrides, get_default_config, get_keys_from
 from ..errors import UserError, format_names
 from ..layers import UpsampleDeformConv
 from ..layers.dense_frm import DenseFeatureReassignment
@@ -61,51 +61,42 @@ def require_effective_switches(cfg: CfgNode, model: nn.Module) -> None:
 
     rpn, heads = (getattr(model, name, None) for name in ("proposal_generator", "roi_heads"))
     has_eiou_anchors = isinstance(getattr(rpn, "anchor_matcher", None), EIoUMatcher)
-    # By key: its values that need nothing, whether the model implements it, and what would.
-    requirements: dict[str, tuple[list[Any], bool, str]] = {
-        "MODEL.EIOU.MATCH_ON": ([False], has_eiou_anchors, _RPN),
-        "MODEL.EIOU.NMS_ON": ([False], isinstance(rpn, EIoURPN), _RPN),
-        "MODEL.EIOU.ROI_MATCH_ON": ([False], bool(getattr(heads, "eiou_matcher", None)), _HEADS),
-        "MODEL.FPN.DEFORM_ON": ([False], has_module(UpsampleDeformConv), _BACKBONE),
-        "MODEL.FRM.ENABLED": ([False], has_module(FeatureReassignment), _HEADS),
-        "MODEL.ROI_BOX_HEAD.QUALITY_ON": ([False], has_module(AccurateOutputLayers), _HEADS),
-        "MODEL.ROI_HEADS.VOTE_THRESH_TEST": ([0.0], has_module(AccurateOutputLayers), _HEADS),
-        "MODEL.ROI_BOX_HEAD.DIRECT_CLASSES_ON": (
-            [False],
-            has_module(DirectClassifier),
-            _FROZEN_VIT,
-        ),
-        "MODEL.ROI_HEADS.JITTERED_GT_COUNT": ([0], isinstance(heads, FRMROIHeads), _HEADS),
-        "MODEL.ROI_HEADS.PASS_COUNT_TEST": ([1], isinstance(heads, FRMROIHeads), _HEADS),
-        "MODEL.TIMM.NAME": ([""], has_module(TimmBottomUp) or has_module(FrozenViT), _TIMM),
-        "SOLVER.LAYER_LR_DECAY": (
-            [1.0],
-            bool(find_backbone_method(model, "get_lr_factors")),
-            _TIMM,
-        ),
-        "MODEL.PRECISION": (["auto", "fp32"], has_module(PaddedDetector), _MODEL),
-        "MODEL.BACKEND": (["auto"], has_module(PaddedDetector) or has_eiou_anchors, _MODEL),
-        "MODEL.MASK_ON": ([False], heads is not None, _HEADS),
-        "MODEL.KEYPOINT_ON": ([False], getattr(heads, "keypoint_on", False), _HEADS),
+    # By key: whether the model implements a value other than the default, and what would.
+    requirements: dict[str, tuple[Any, str]] = {
+        "MODEL.EIOU.MATCH_ON": (has_eiou_anchors, _RPN),
+        "MODEL.EIOU.NMS_ON": (isinstance(rpn, EIoURPN), _RPN),
+        "MODEL.EIOU.ROI_MATCH_ON": (getattr(heads, "eiou_matcher", None), _HEADS),
+        "MODEL.FPN.DEFORM_ON": (has_module(UpsampleDeformConv), _BACKBONE),
+        "MODEL.FRM.ENABLED": (has_module(FeatureReassignment), _HEADS),
+        "MODEL.ROI_BOX_HEAD.QUALITY_ON": (has_module(AccurateOutputLayers), _HEADS),
+        "MODEL.ROI_HEADS.VOTE_THRESH_TEST": (has_module(AccurateOutputLayers), _HEADS),
+        "MODEL.ROI_BOX_HEAD.DIRECT_CLASSES_ON": (has_module(DirectClassifier), _FROZEN_VIT),
+        "MODEL.ROI_HEADS.JITTERED_GT_COUNT": (isinstance(heads, FRMROIHeads), _HEADS),
+        "MODEL.ROI_HEADS.PASS_COUNT_TEST": (isinstance(heads, FRMROIHeads), _HEADS),
+        "MODEL.TIMM.NAME": (has_module(TimmBottomUp) or has_module(FrozenViT), _TIMM),
+        "SOLVER.LAYER_LR_DECAY": (find_backbone_method(model, "get_lr_factors"), _TIMM),
+        "MODEL.PRECISION": (has_module(PaddedDetector) or cfg.MODEL.PRECISION == "fp32", _MODEL),
+        "MODEL.BACKEND": (has_module(PaddedDetector) or has_eiou_anchors, _MODEL),
+        "MODEL.MASK_ON": (heads is not None, _HEADS),
+        "MODEL.KEYPOINT_ON": (getattr(heads, "keypoint_on", False), _HEADS),
     }
+    replacements = {}
     if is_one_stage(cfg):
         is_padded = isinstance(model, PaddedDenseDetector) and can_run_padded(model)
-        has_frm = has_module(DenseFeatureReassignment)
         replacements = {_HEADS: "a two-stage model", _MODEL: _DENSE_MODEL}
-        requirements = {
-            key: (neutral_values, is_effective, replacements.get(component, component))
-            for key, (neutral_values, is_effective, component) in requirements.items()
-        } | {
-            "MODEL.EIOU.MATCH_ON": ([False], is_padded, _DENSE_MODEL),
-            "MODEL.EIOU.NMS_ON": ([False], is_padded, _DENSE_MODEL),
-            "MODEL.FRM.ENABLED": ([False], has_frm, _DENSE_MODEL),
+        requirements |= {
+            "MODEL.EIOU.MATCH_ON": (is_padded, _DENSE_MODEL),
+            "MODEL.EIOU.NMS_ON": (is_padded, _DENSE_MODEL),
+            "MODEL.FRM.ENABLED": (has_module(DenseFeatureReassignment), _DENSE_MODEL),
         }
     # A stored model must open, whatever its config recorded.
-    values, stored_keys = flatten_config(cfg), get_keys_from(cfg, Origin.WEIGHTS)
+    stored_keys = get_keys_from(cfg, Origin.WEIGHTS)
+    values, defaults = get_config_overrides(cfg), flatten_config(get_default_config())
     lines = [
-        f"  {key} {values[key]} needs {component}; or set it to {neutral_values[0]!r}."
-        for key, (neutral_values, is_effective, component) in requirements.items()
-        if values[key] not in neutral_values and not is_effective and key not in stored_keys
+        f"  {key} {values[key]} needs {replacements.get(component, component)}; "
+        f"or set it to {defaults[key]!r}."
+        for key, (is_effective, component) in requirements.items()
+        if key in values and not is_effective and key not in stored_keys
     ]
     if lines:
         raise UserError("\n".join(["These keys would have no effect on this model:", *lines]))

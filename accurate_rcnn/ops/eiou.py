@@ -43,9 +43,8 @@ def centerness_weight(reference: Tensor, boxes: Tensor, power: float) -> Tensor:
     """Return `centerness ** power` of the centres of `boxes` in `reference`, for `power` > 0."""
     x1, y1, x2, y2 = reference.unbind(-1)
     u1, v1, u2, v2 = boxes.unbind(-1)
-    squared = _compute_side_ratio(x1, x2, (u1 + u2) / 2) * _compute_side_ratio(
-        y1, y2, (v1 + v2) / 2
-    )
+    x_ratio = _compute_side_ratio(x1, x2, (u1 + u2) / 2)
+    squared = x_ratio * _compute_side_ratio(y1, y2, (v1 + v2) / 2)
     # The root's slope is infinite at 0.
     inside = squared > 0
     return torch.where(inside, squared, 1.0) ** (power / 2) * inside

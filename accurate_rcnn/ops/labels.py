@@ -23,7 +23,6 @@ def sample_labels(labels: Tensor, count: int, positive_fraction: float) -> tuple
     noise = torch.rand(labels.shape, device=labels.device) + 1
     positive_count = int(count * positive_fraction)
     positive_keys, positives = (noise * (labels == 1)).topk(positive_count, sorted=False)
-    keys, indices = (
-        (noise * (labels == 0)).scatter_add_(1, positives, positive_keys * 4).topk(count)
-    )
+    keys = (noise * (labels == 0)).scatter_add_(1, positives, positive_keys * 4)
+    keys, indices = keys.topk(count)
     return indices.clamp(max=box_count - 1), torch.where(keys > 0, labels.gather(1, indices), -1)

@@ -35,27 +35,23 @@ def eiou_nms(
     kept = blocks[0][:0]
     for block in blocks:
         ranked = torch.cat([kept, block])
-        source, target = _find_suppressing_pairs(
-            boxes[ranked], groups[ranked], kept, threshold, power
-        )
-        kept = ranked[_compute_keep_mask(source, target, torch.ones_like(ranked)) > 0]
+        pairs = _find_suppressing_pairs(boxes[ranked], groups[ranked], len(kept), threshold, power)
+        kept = ranked[_compute_keep_mask(*pairs, torch.ones_like(ranked)) > 0]
         if limit is not None and len(kept) >= limit:
             break
     return kept[:limit]
 
 
 def _find_suppressing_pairs(
-    boxes: Tensor, groups: Tensor, kept: Tensor, threshold: float, power: float
+    boxes: Tensor, groups: Tensor, start: int, threshold: float, power: float
 ) -> tuple[Tensor, Tensor]:
-    """Pairs (i, j), i < j, where box i would suppress box j. The `kept` boxes come first."""
-    start = kept.shape[0]
+    """Return the pairs (i, j), i < j and `start` <= j, where box i would suppress box j."""
     source, target = could_overlap(boxes, boxes[start:], threshold).nonzero().unbind(1)
     target = target + start
     ordered = ((source < target) & (groups[source] == groups[target])).nonzero()[:, 0]
     source, target = source[ordered], target[ordered]
-    is_suppressing = (
-        eiou(boxes.index_select(0, source), boxes.index_select(0, target), power) > threshold
-    )
+    overlaps = eiou(boxes.index_select(0, source), boxes.index_select(0, target), power)
+    is_suppressing = overlaps > threshold
     return source[is_suppressing], target[is_suppressing]
 
 
@@ -83,10 +79,8 @@ def _compute_keep_mask(source: Tensor, target: Tensor, initial_mask: Tensor) -> 
     Edges point from higher to lower scores, so each iteration finalises at least one more box.
     """
     kept, previous = initial_mask, torch.zeros_like(initial_mask)
-    while bool((kept - previous).abs().sum() > 0):
-        previous = kept
-        suppressor_counts = torch.zeros_like(kept).scatter_add(
-            0, target, kept.index_select(0, source)
-        )
+    while not torch.equal(kept, previous):
+        previous, is_source_kept = kept, kept.index_select(0, source)
+        suppressor_counts = torch.zeros_like(kept).scatter_add(0, target, is_source_kept)
         kept = (suppressor_counts == 0).long()
     return kept

@@ -37,6 +37,5 @@ def vote_boxes(
     chunk_size = max(_PAIRS_PER_CHUNK // int(scores.shape[2]), 1)
     if boxes.shape[1] <= chunk_size:
         return vote_chunk(boxes, classes)
-    return torch.cat(
-        list(map(vote_chunk, boxes.split(chunk_size, 1), classes.split(chunk_size, 1))), 1
-    )
+    chunks = map(vote_chunk, boxes.split(chunk_size, 1), classes.split(chunk_size, 1))
+    return torch.cat(list(chunks), 1)

@@ -1,4 +1,4 @@
-"""What to do next. Each rule needs a measured symptom, and quotes it."""
+"""The report's advice. Each rule tests a measurement, and quotes it as evidence."""
 
 import math
 from collections.abc import Iterator
@@ -54,12 +54,8 @@ def _check_object_sizes(evaluation: Evaluation, facts: TrainingFacts) -> Iterato
     short_limit, long_limit = (facts.config[f"INPUT.{x}_SIZE_TEST"] for x in ("MIN", "MAX"))
     tile_size = facts.config.get("INPUT.TILE_SIZE") or math.inf
     rows = []
-    for record, ground_truth, detections, match in zip(
-        evaluation.split.records,
-        evaluation.ground_truths,
-        evaluation.detections,
-        evaluation.matches,
-    ):
+    images = evaluation.ground_truths, evaluation.detections, evaluation.matches
+    for record, ground_truth, detections, match in zip(evaluation.split.records, *images):
         short, long = sorted(min(record[key], tile_size) for key in ("width", "height"))
         scale = min(short_limit / short, long_limit / long) if short_limit else 1
         sides = np.sqrt((ground_truth.boxes[:, 2:] - ground_truth.boxes[:, :2]).prod(1))
@@ -125,7 +121,7 @@ def _check_learning_curve(curves: Curves, facts: TrainingFacts | None) -> Iterat
 
 
 def _check_unlabelled_objects(evaluation: Evaluation) -> Iterator[Advice]:
-    """A model that finds most objects is often right where it sees one without a label."""
+    """If the recall is high, many detections on the background suggest missing labels."""
     count, object_count = evaluation.errors["background"], evaluation.ranking.object_counts.sum()
     is_reliable = evaluation.scores["operating_point"]["recall"] >= 50
     if is_reliable and count >= max(_MIN_BACKGROUND_FRACTION * object_count, _MIN_OBJECT_COUNT):

@@ -17,6 +17,7 @@ _MAX_WORST_IMAGES = 9
 _MAX_IMAGE_SIDE = 640
 _MIN_CROP_SIDE = 32
 _MAX_BOXES = 300
+_BOX_STYLES = "truth", "missed", "right"  # the other verdicts have the style "wrong"
 
 
 def encode_data_uri(image: Image.Image) -> str:
@@ -55,40 +56,26 @@ def select_worst_images(evaluation: Evaluation) -> list[dict[str, Any]]:
 
 def _annotate_image(evaluation: Evaluation, index: int) -> dict[str, Any]:
     record, names = evaluation.split.records[index], evaluation.split.classes
-    ground_truth, detections, diagnosis = (
-        evaluation.ground_truths[index],
-        evaluation.detections[index],
-        evaluation.diagnoses[index],
-    )
+    ground_truth, detections = evaluation.ground_truths[index], evaluation.detections[index]
+    diagnosis = evaluation.diagnoses[index]
     try:
         uri = encode_data_uri(Image.fromarray(read_record_image(record)))
     except UserError:
         uri = None  # a results file can be scored without the images
+    objects = [
+        (ground_truth.boxes[row], names[ground_truth.labels[row]], verdict)
+        for row, verdict in enumerate(np.where(diagnosis.missed, "missed", "truth").tolist())
+        if not ground_truth.ignored[row]
+    ]
+    predictions = [
+        (detections.boxes[row], f"{names[detections.labels[row]]} {detections.scores[row]:.2f}", x)
+        for row, x in enumerate(diagnosis.verdicts)
+        if x != "ignored"
+    ]
     boxes = [
-        {
-            "box": box,
-            "kind": "missed" if missed else "truth",
-            "text": names[label],
-            "verdict": "missed" if missed else "truth",
-        }
-        for box, label, missed in zip(
-            ground_truth.boxes[~ground_truth.ignored],
-            ground_truth.labels[~ground_truth.ignored],
-            diagnosis.missed[~ground_truth.ignored],
-        )
-    ][:_MAX_BOXES]
-    boxes += [
-        {
-            "box": box,
-            "kind": verdict if verdict == "right" else "wrong",
-            "text": f"{names[label]} {score:.2f}",
-            "verdict": verdict,
-        }
-        for box, label, score, verdict in zip(
-            detections.boxes, detections.labels, detections.scores, diagnosis.verdicts
-        )
-        if verdict != "ignored"
-    ][:_MAX_BOXES]
+        {"box": box, "kind": x if x in _BOX_STYLES else "wrong", "text": text, "verdict": x}
+        for box, text, x in objects[:_MAX_BOXES] + predictions[:_MAX_BOXES]
+    ]
     extent = np.concatenate([ground_truth.boxes, detections.boxes]).max(0, initial=1)
     return {
         "name": Path(record["file_name"]).name,

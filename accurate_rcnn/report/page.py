@@ -34,18 +34,13 @@ def write_evaluation(
     scores = evaluation.to_json()
     write_json(output_directory / "evaluation.json", scores)
     names, object_counts = evaluation.split.classes, evaluation.ranking.object_counts
-    labels_by_frequency = [
-        label
-        for label in np.argsort(-object_counts, kind="stable").tolist()
-        if object_counts[label]
-    ]
-    plotted_labels = labels_by_frequency[: len(plots.COLOURS)]
+    labels_by_frequency = np.argsort(-object_counts, kind="stable").tolist()
+    plotted_labels = [x for x in labels_by_frequency if object_counts[x]][: len(plots.COLOURS)]
     curves = plots.read_metrics(metrics)
+    facts = read_training_facts(metrics.parent) if metrics else None
     write_page(
         output_directory / "report.html",
-        advice=build_advice(
-            evaluation, curves, read_training_facts(metrics.parent) if metrics else None
-        ),
+        advice=build_advice(evaluation, curves, facts),
         scores=scores,
         has_fixed_threshold=evaluation.has_fixed_threshold,
         classes=list(zip(names, object_counts.tolist())),
@@ -72,13 +67,8 @@ def _build_confusion_matrix(evaluation: Evaluation) -> dict[str, Any]:
     names = [evaluation.split.classes[label] for label in shown_labels]
     if len(label_counts) > len(shown_labels):
         names.append(f"{len(label_counts) - len(shown_labels)} others")
-    index_by_label = {label: index for index, label in enumerate(shown_labels)} | {
-        NO_LABEL: len(names)
-    }
+    indices = {label: index for index, label in enumerate(shown_labels)} | {NO_LABEL: len(names)}
     counts = np.zeros((len(names) + 1, len(names) + 1), int)
-    for (true_label, detected_label), count in pairs.items():
-        counts[
-            index_by_label.get(true_label, len(shown_labels)),
-            index_by_label.get(detected_label, len(shown_labels)),
-        ] += count
+    for pair, count in pairs.items():
+        counts[tuple(indices.get(label, len(shown_labels)) for label in pair)] += count
     return {"names": names, "counts": counts.tolist()}

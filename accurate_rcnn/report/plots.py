@@ -46,13 +46,8 @@ def plot_training(curves: Curves) -> dict[str, Markup]:
             axes = _create_axes("step", unit)
             for label, name in lines.items():
                 steps, values = _subsample_columns(*np.array(sorted(curves[name].items())).T)
-                axes.plot(
-                    steps,
-                    values,
-                    "-o" if len(steps) < 30 else "-",
-                    markersize=4,
-                    label=label.replace("$", r"\$"),
-                )
+                style = "-o" if len(steps) < 30 else "-"
+                axes.plot(steps, values, style, markersize=4, label=label.replace("$", r"\$"))
             axes.set_ylim(bottom=0)
             axes.legend(frameon=False)
             plots[title] = _render_svg(axes)
@@ -64,18 +59,10 @@ def plot_precision_recall(evaluation: Evaluation, labels: list[int]) -> Markup:
     axes = _create_axes("recall", "precision")
     for label, colour in [*zip(labels, COLOURS), (None, "black")]:
         recall, precision = _subsample_columns(*evaluation.ranking.compute_curve(label))
-        axes.plot(
-            100 * recall, 100 * precision, color=colour, linewidth=2 if label is None else 1.2
-        )
-    point = evaluation.scores["operating_point"]
-    axes.plot(
-        point["recall"],
-        point["precision"],
-        "o",
-        color="black",
-        markerfacecolor="white",
-        markersize=8,
-    )
+        width = 2 if label is None else 1.2
+        axes.plot(100 * recall, 100 * precision, color=colour, linewidth=width)
+    point = [evaluation.scores["operating_point"][key] for key in ("recall", "precision")]
+    axes.plot(*point, "o", color="black", markerfacecolor="white", markersize=8)
     axes.set(xlim=(0, 102), ylim=(0, 102))
     return _render_svg(axes)
 
@@ -83,9 +70,8 @@ def plot_precision_recall(evaluation: Evaluation, labels: list[int]) -> Markup:
 def plot_threshold_curves(evaluation: Evaluation) -> Markup:
     """Return an SVG plot of precision, recall and F1 against the score threshold."""
     axes = _create_axes("score threshold", "percent")
-    scores, recall, precision = _subsample_columns(
-        evaluation.ranking.scores, *evaluation.ranking.compute_curve()
-    )
+    ranking = evaluation.ranking
+    scores, recall, precision = _subsample_columns(ranking.scores, *ranking.compute_curve())
     f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-9)
     for label, values in (("precision", precision), ("recall", recall), ("F1", f1)):
         axes.plot(scores, 100 * values, label=label)

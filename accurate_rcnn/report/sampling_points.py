@@ -27,30 +27,21 @@ def build_sampling_examples(
     mapper, was_training, examples = Mapper(cfg, is_train=False), model.training, []
     model.eval()
     for index in _select_images(evaluation):
-        detections, pixels = (
-            evaluation.detections[index],
-            read_record_image(evaluation.split.records[index], cfg.INPUT.PIXEL_RANGE),
-        )
+        detections = evaluation.detections[index]
+        pixels = read_record_image(evaluation.split.records[index], cfg.INPUT.PIXEL_RANGE)
         pixels, tile_box = _crop_tile(pixels, detections.boxes[0], cfg.INPUT.TILE_SIZE)
         image = mapper.prepare(pixels)[0]
         scale = torch.tensor([image.shape[2] / pixels.shape[1], image.shape[1] / pixels.shape[0]])
         box = torch.tensor(tile_box[None]).float()
         features = model.backbone(model.preprocess_image([{"image": image}]).tensor)
         levels = [features[name] for name in model.roi_heads.box_in_features]
-        moved = (
-            pooler.compute_sampling_points(
-                levels, [Boxes(box * scale.repeat(2)).to(model.device)]
-            ).cpu()
-            / scale
-        )
-        regular = torch.stack(
-            torch.broadcast_tensors(*get_geometry(box).compute_grid_points(box, pooler.grid)[::-1]),
-            -1,
-        )
+        rois = Boxes(box * scale.repeat(2)).to(model.device)
+        moved = pooler.compute_sampling_points(levels, [rois]).cpu() / scale
+        y, x = get_geometry(box).compute_grid_points(box, pooler.grid)
+        regular = torch.stack(torch.broadcast_tensors(x, y), -1)
         text = f"{evaluation.split.classes[detections.labels[0]]} {detections.scores[0]:.2f}"
-        examples.append(
-            _build_figure(pixels, tile_box, regular.numpy(), moved.numpy()) | {"text": text}
-        )
+        figure = _build_figure(pixels, tile_box, regular.numpy(), moved.numpy())
+        examples.append(figure | {"text": text})
     model.train(was_training)
     return examples
 
@@ -59,10 +50,8 @@ def _select_images(evaluation: Evaluation) -> list[int]:
     """Return the indices of the images with the highest top score, preferring distinct classes."""
     detections, seen = evaluation.detections, Counter[int]()
     ranked: list[tuple[int, int, int]] = []
-    for index in sorted(
-        (i for i, x in enumerate(detections) if len(x)),
-        key=lambda i: -detections[i].scores[0],
-    ):
+    indices = [index for index, image in enumerate(detections) if len(image)]
+    for index in sorted(indices, key=lambda index: -detections[index].scores[0]):
         label = detections[index].labels[0]
         ranked.append((seen[label], len(ranked), index))
         seen[label] += 1

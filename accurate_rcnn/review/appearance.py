@@ -1,4 +1,4 @@
-"""What the pixels in a box look like to a pretrained ViT, which has memorised no label."""
+"""Embeddings of box crops from a pretrained ViT, which was never trained on the audited labels."""
 
 import numpy as np
 import torch

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import read_checkpoint
+from ..data.checks.problems import count_objects_per_class
 from ..data.images.decoding import read_record_image
 from ..data.records import Split, compute_detection_limit, get_training_annotations
 from ..data.selection import read_test_data
@@ -32,7 +33,7 @@ from .samples import BoxEncoder
 _SUSPECTS_NAME, _PAGE_NAME = "suspects.json", "audit.html"
 # A weak detection still separates a hard object from the background.
 _SCORE_THRESHOLD, _DETECTION_LIMIT_FACTOR = 0.002, 3
-# With fewer, the simulated errors have no normal labels to be told from.
+# With fewer, the classifier has no correct labels to contrast with the simulated errors.
 _MIN_LABELLED_IMAGES = 2
 _MAX_UNLABELLED_IOU = 0.3
 _SYSTEMATIC_FRACTION, _SYSTEMATIC_COUNT = 0.05, 20
@@ -115,9 +116,7 @@ def _examine_images(
 
 
 def _summarize_classes(split: Split, unlabelled_counts: Counter[int]) -> list[dict[str, Any]]:
-    label_counts = Counter(
-        x["category_id"] for record in split.records for x in get_training_annotations(record)
-    )
+    label_counts = count_objects_per_class(split.records)
     return [
         {
             "name": split.classes[label],
@@ -141,14 +140,10 @@ def _to_json(suspect: Suspect, split: Split) -> dict[str, Any]:
 
 def _build_crop(suspect: Suspect, split: Split, data_directory: Path) -> dict[str, Any]:
     record = split.records[suspect.image_index]
-    boxes, ground_truth = (
-        np.stack([suspect.box, suspect.suggested_box]),
-        GroundTruthArrays.from_record(record),
-    )
+    boxes = np.stack([suspect.box, suspect.suggested_box])
     union = np.append(boxes[:, :2].min(0), boxes[:, 2:].max(0))
-    uri, convert_to_percent = crop_around_box(
-        read_record_image(record), union, _CROP_SCALE, _CROP_SIDE
-    )
+    pixels, ground_truth = read_record_image(record), GroundTruthArrays.from_record(record)
+    uri, convert_to_percent = crop_around_box(pixels, union, _CROP_SCALE, _CROP_SIDE)
     neighbours = convert_to_percent(ground_truth.boxes)
     is_visible = compute_ious(neighbours, np.array([[0, 0, 100, 100.0]]))[:, 0] > 0
     return {

@@ -108,6 +108,5 @@ def _describe_result(result: dict[str, Any], baseline_name: str) -> str:
         "box AP {AP:.1f} against {baseline_AP:.1f}, {difference:+.1f} "
         "(95% interval {interval[0]:+.1f} to {interval[1]:+.1f})"
     ).format(**overall)
-    return _SENTENCES[overall["verdict"]].format(
-        name=result["name"], baseline=baseline_name, figures=figures
-    )
+    template = _SENTENCES[overall["verdict"]]
+    return template.format(name=result["name"], baseline=baseline_name, figures=figures)

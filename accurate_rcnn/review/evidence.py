@@ -109,9 +109,8 @@ class ImageEvidence:
         detections = self._detections
         if not len(detections):
             return self.boxes, self.labels
-        supports = detections.scores * self._compute_unclaimed_ious(
-            self.boxes, np.arange(len(self.boxes))
-        )
+        ious = self._compute_unclaimed_ious(self.boxes, np.arange(len(self.boxes)))
+        supports = detections.scores * ious
         is_same_class = self.labels[:, None] == detections.labels
         own, other = supports * is_same_class, supports * ~is_same_class
         return (

@@ -58,10 +58,7 @@ def rank_suspects(split: Split, images: Iterable[tuple[Detections, BoxEncoder]])
     """
     evidence = collect_evidence(split, images)
     builder = FeatureBuilder(evidence.labels, len(split.classes))
-    suspects = [
-        *_find_wrong_labels(evidence, builder),
-        *_find_missing_labels(evidence, builder),
-    ]
+    suspects = [*_find_wrong_labels(evidence, builder), *_find_missing_labels(evidence, builder)]
     return _suppress_duplicates(sorted(suspects, key=lambda suspect: -suspect.score))
 
 
@@ -75,15 +72,10 @@ def _find_wrong_labels(evidence: SplitEvidence, builder: FeatureBuilder) -> Iter
     for index in np.flatnonzero(log_ratios > 0):
         box, label = observed.boxes[index], observed.labels[index]
         suspect_type = _LABEL_TYPES[log_odds[index].argmax()]
-        yield Suspect(
-            image_indices[index],
-            suspect_type,
-            _convert_to_score(log_ratios[index]),
-            box,
-            label,
-            best_boxes[index] if suspect_type == SuspectType.LOOSE_BOX else box,
-            other_labels[index] if suspect_type == SuspectType.WRONG_CLASS else label,
-        )
+        score = _convert_to_score(log_ratios[index])
+        best_box = best_boxes[index] if suspect_type == SuspectType.LOOSE_BOX else box
+        best_label = other_labels[index] if suspect_type == SuspectType.WRONG_CLASS else label
+        yield Suspect(image_indices[index], suspect_type, score, box, label, best_box, best_label)
 
 
 def _find_missing_labels(evidence: SplitEvidence, builder: FeatureBuilder) -> Iterator[Suspect]:
@@ -112,7 +104,7 @@ def _convert_to_score(log_ratio: float) -> float:
 
 
 def _suppress_duplicates(suspects: list[Suspect]) -> list[Suspect]:
-    """Drop the missing object of a box that is so loose that it does not match that object."""
+    """Of a loose box and a missing object at its suggested box, keep the likelier suspect."""
     loose_indices = defaultdict(list)
     for index, suspect in enumerate(suspects):
         if suspect.type == SuspectType.LOOSE_BOX:

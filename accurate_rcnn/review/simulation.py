@@ -1,4 +1,4 @@
-"""The evidence that label errors would leave, from corrupting an image's labels on purpose."""
+"""Simulated label errors, which are the positive samples of the audit's classifier."""
 
 import numpy as np
 

@@ -47,10 +47,8 @@ def can_deploy(model: Any) -> bool:
             "int8 needs the cpu backend and an x86 CPU with AVX2. Use the precision auto or, on "
             "Arm, the file from `export --precision int8`."
         )
-    is_native = model.precision in ("auto", "int8") or (
-        model.precision == "bf16" and cpu_has_bf16()
-    )
-    return on_cpu and cpu_has_int8() and is_native
+    is_native_bf16 = model.precision == "bf16" and cpu_has_bf16()
+    return on_cpu and cpu_has_int8() and (is_native_bf16 or model.precision in ("auto", "int8"))
 
 
 def deploy_model(
@@ -84,9 +82,8 @@ def deploy_model(
                 build = build_int8 if is_int8 else build_float
                 module.kernel = build(*module.fold_norm(), module.shape, module.relu)
         elif isinstance(module, UpsampleDeformConv):
-            module.kernel = build_large_kernel(
-                build_tap_weight(module.weight), None, POINTWISE, False
-            )
+            weight = build_tap_weight(module.weight)
+            module.kernel = build_large_kernel(weight, None, POINTWISE, False)
         elif int8 and module in bottom_up_modules and _is_wide_linear(module):
             model.set_submodule(name, _Int8Linear(module, build_int8))
         elif (
@@ -188,10 +185,7 @@ def measure_ranges(model: Any, images: Iterable[Tensor]) -> Ranges:
         for image in images:
             resnet(model.preprocess_image([{"image": image}]).tensor)
     stacked = {name: torch.stack(rows, 1).cpu() for name, rows in observations.items()}
-    return {
-        name: torch.stack([maxima.amax(0), means.mean(0)])
-        for name, (maxima, means) in stacked.items()
-    }
+    return {name: torch.stack([x[0].amax(0), x[1].mean(0)]) for name, x in stacked.items()}
 
 
 def _quantize_resnet(fpn: FPN, ranges: Ranges, build: KernelFactory) -> None:
@@ -218,10 +212,8 @@ def _quantize_resnet(fpn: FPN, ranges: Ranges, build: KernelFactory) -> None:
         (weight, bias), (input_layer, input_factor) = conv.fold_norm(), source
         weight, scale = weight * input_factor.view(1, -1, 1, 1), None
         if factor is not None:
-            weight, bias = (
-                weight / factor.view(-1, 1, 1, 1),
-                None if bias is None else bias / factor,
-            )
+            weight = weight / factor.view(-1, 1, 1, 1)
+            bias = None if bias is None else bias / factor
             scale = compute_scale(conv, factor, 255 if conv.relu else 127)
         mean = ranges[names[input_layer]][1] / input_factor
         conv.kernel = build(
@@ -268,7 +260,6 @@ class _QuantizingStem(nn.Module):
 
     def forward(self, image: Tensor) -> Quantized:
         backend = get_backend(image.device)
-        pooled = backend.max_pool(
-            backend.convolve(image, self.weight, self.bias, None, self.shape, False)
-        )
+        features = backend.convolve(image, self.weight, self.bias, None, self.shape, False)
+        pooled = backend.max_pool(features)
         return Quantized(pooled.clamp_(0, 255).round_().to(torch.uint8), self.scale, 0)

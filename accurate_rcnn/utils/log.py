@@ -16,10 +16,8 @@ logger = logging.getLogger("detectron2.accurate_rcnn")
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(
-            "\n".join(map(escape_control_characters, record.getMessage().split("\n"))),
-            file=sys.stdout,
-        )
+        lines = map(escape_control_characters, record.getMessage().split("\n"))
+        tqdm.write("\n".join(lines), file=sys.stdout)
         sys.stdout.flush()
 
 
@@ -32,12 +30,10 @@ def configure_logging(file: Path | None, console: bool = True) -> Iterator[None]
             them.
         console: whether this package's messages are also printed to stdout.
     """
+    file_handler: logging.Handler = logging.NullHandler()
     try:
-        file_handler = (
-            logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
-            if file
-            else logging.NullHandler()
-        )
+        if file:
+            file_handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
     file_handler.setFormatter(

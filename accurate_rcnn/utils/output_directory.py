@@ -59,12 +59,8 @@ def list_generated_paths(directory: Path) -> set[str]:
     if directory.name == DRAWING_DIRECTORY:
         paths = (path for path in directory.rglob("*") if path.suffix in (".jpg", ".mp4"))
         return {path.relative_to(directory).as_posix() for path in paths}
-    return {
-        *RUN_NAMES,
-        *LOG_NAMES,
-        *PREDICTION_NAMES,
-        *(f"partial_{name}" for name in PREDICTION_NAMES),
-    }
+    partial_names = (f"partial_{name}" for name in PREDICTION_NAMES)
+    return {*RUN_NAMES, *LOG_NAMES, *PREDICTION_NAMES, *partial_names}
 
 
 def claim_paths(directory: Path, paths: Collection[str], may_exist: bool = False) -> None:
@@ -81,9 +77,8 @@ def claim_paths(directory: Path, paths: Collection[str], may_exist: bool = False
     require_writable(directory)
     generated_paths = list_generated_paths(directory)
     new_paths = [path for path in paths if path not in generated_paths]
-    if not may_exist and (
-        existing_paths := [path for path in new_paths if (directory / path).exists()]
-    ):
+    existing_paths = [path for path in new_paths if (directory / path).exists()]
+    if existing_paths and not may_exist:
         raise UserError(
             f"{directory} has {format_names(existing_paths)}, which would be overwritten. "
             "Move that, or choose another output directory."
@@ -91,9 +86,8 @@ def claim_paths(directory: Path, paths: Collection[str], may_exist: bool = False
     if new_paths:
         manifest = directory / MANIFEST_NAME
         is_empty = not manifest.exists() or not manifest.stat().st_size
-        _append_to_manifest(
-            directory, [*sorted(generated_paths), *new_paths] if is_empty else new_paths
-        )
+        implied_paths = sorted(generated_paths) if is_empty else []
+        _append_to_manifest(directory, implied_paths + new_paths)
 
 
 def _append_to_manifest(directory: Path, paths: list[str]) -> None:

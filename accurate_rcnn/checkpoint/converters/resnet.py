@@ -40,9 +40,8 @@ def infer_resnet_config(weights: Weights) -> dict[str, Any]:
     """Return the `MODEL.RESNETS` depth and widths for `weights` in Detectron2's names, if any."""
     is_bottleneck = "res2.0.conv3.weight" in weights
     block_count = sum(x.startswith("res4.") and x.endswith("conv1.weight") for x in weights)
-    if not (
-        (depth := _DEPTHS.get((is_bottleneck, block_count))) and "stem.conv1.weight" in weights
-    ):
+    depth = _DEPTHS.get((is_bottleneck, block_count))
+    if not depth or "stem.conv1.weight" not in weights:
         return {}
     width, group_width = weights["res2.0.conv2.weight"].shape[:2]
     values = {"DEPTH": depth, "STEM_OUT_CHANNELS": len(weights["stem.conv1.weight"])}

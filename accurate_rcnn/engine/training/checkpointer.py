@@ -38,13 +38,8 @@ class Checkpointer(DetectionCheckpointer):
     def load(self, path: str, *_args: Any, **_options: Any) -> dict[str, Any]:
         """As a warm start. `Trainer.resume_or_load` continues a run."""
         if path:
-            checkpoint = read_checkpoint(path)
-            load_weights(
-                self.model,
-                checkpoint,
-                warm_start=True,
-                class_names=self.cfg.MODEL.ROI_HEADS.CLASS_NAMES,
-            )
+            checkpoint, class_names = read_checkpoint(path), self.cfg.MODEL.ROI_HEADS.CLASS_NAMES
+            load_weights(self.model, checkpoint, warm_start=True, class_names=class_names)
             self.inherit_history(checkpoint)
         return {}
 

@@ -10,7 +10,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(HookBase):
-    """A bar with the losses and the time left; without a terminal, a line now and then."""
+    """Shows the losses and the remaining time in a bar, or periodically logs them."""
 
     def before_train(self) -> None:
         trainer = self.trainer
@@ -47,10 +47,7 @@ class Progress(HookBase):
 
 
 def _format_losses(storage: EventStorage) -> str:
-    recent = {
-        name: history.median(20)
-        for name, history in storage.histories().items()
-        if name.startswith("loss_")
-    }
+    histories = storage.histories()
+    recent = {name: x.median(20) for name, x in histories.items() if name.startswith("loss_")}
     terms = " ".join(f"{name.removeprefix('loss_')} {value:.2f}" for name, value in recent.items())
     return f"loss {sum(recent.values()):.3f} ({terms})"

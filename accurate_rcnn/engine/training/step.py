@@ -75,10 +75,9 @@ class Step(SimpleTrainer):
 
         self._seed_generators(iteration)
         self.optimizer.zero_grad()
+        is_distributed = isinstance(self.model, DistributedDataParallel)
         for batch in batches:
-            skips_sync = batch is not batches[-1] and isinstance(
-                self.model, DistributedDataParallel
-            )
+            skips_sync = is_distributed and batch is not batches[-1]
             with self.model.no_sync() if skips_sync else nullcontext():
                 self._run_microbatch(batch, iteration)
         self.grad_scaler.unscale_(self.optimizer)  # before the optimizer clips
@@ -99,9 +98,8 @@ class Step(SimpleTrainer):
     def _load_batches(self, iteration: int, collate: Collate | None) -> Iterator[TrainingBatch]:
         if isinstance(self.data_loader, TrainingBatches):
             pin_memory = collate is not None and self.device.type == "cuda"
-            return self.data_loader.load_collated(
-                iteration * self.microbatch_count, collate, pin_memory
-            )
+            start = iteration * self.microbatch_count
+            return self.data_loader.load_collated(start, collate, pin_memory)
         return map(partial(collate_training_batch, collate), self.data_loader)
 
     def _seed_generators(self, iteration: int) -> None:

@@ -1,4 +1,4 @@
-"""Each step's losses and statistics, read some steps late so that the device never runs dry."""
+"""Each step's losses and statistics, read some steps late so that the device is never idle."""
 
 import math
 from collections import defaultdict, deque

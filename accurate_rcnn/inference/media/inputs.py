@@ -71,25 +71,18 @@ def find_inputs(arguments: list[str]) -> list[Input]:
     paths: dict[str, str] = {}
     directories = []
     for argument in arguments:
-        if os.path.isdir(argument):
+        is_directory, argument_paths = os.path.isdir(argument), [argument]
+        if is_directory:
             names = filter(has_input_suffix, walk_files(Path(argument)))
             argument_paths = [os.path.join(argument, name) for name in names]
-        else:
-            argument_paths = [argument]
-        directories.append(
-            os.path.abspath(argument if os.path.isdir(argument) else os.path.dirname(argument))
-        )
+        directories.append(os.path.abspath(argument if is_directory else os.path.dirname(argument)))
         paths |= {os.path.abspath(path): path for path in argument_paths}
     if not paths:
         raise UserError(f"There is no image or video in {', '.join(arguments)}.")
     root, named_paths = os.path.commonpath(directories), set(arguments)
     return [
-        Input(
-            path,
-            Path(absolute_path).relative_to(root).as_posix(),
-            is_from_directory=path not in named_paths,
-        )
-        for absolute_path, path in paths.items()
+        Input(x, Path(key).relative_to(root).as_posix(), is_from_directory=x not in named_paths)
+        for key, x in paths.items()
     ]
 
 
@@ -115,9 +108,7 @@ def read_inputs(
             decoded = map_prefetched(partial(next, frames), repeat(None), 1)
             yield from takewhile(lambda frame: frame is not None, decoded)
         else:
-            yield from map_prefetched(
-                lambda source: next(read_source(source)), sources, thread_count
-            )
+            yield from map_prefetched(lambda x: next(read_source(x)), sources, thread_count)
 
 
 def _is_live(source: Input) -> bool:

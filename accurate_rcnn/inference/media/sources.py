@@ -87,9 +87,8 @@ def load_rgb(source: ImageSource, pixel_range: Sequence[float]) -> np.ndarray:
         )
     pixels = np.atleast_3d(pixels)
     channels = slice(3) if isinstance(source, Tensor) else slice(2, None, -1)
-    return convert_to_8_bits(
-        pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[:, :, channels], pixel_range
-    )
+    pixels = pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[:, :, channels]
+    return convert_to_8_bits(pixels, pixel_range)
 
 
 def _convert_tensor(tensor: Tensor) -> np.ndarray:

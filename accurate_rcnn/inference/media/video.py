@@ -79,9 +79,7 @@ def _get_stated_seconds(video: Any, stream: Any) -> float:
         return float(stream.duration * stream.time_base)
     # Matroska has it in a tag. The container's duration may be that of a longer audio stream.
     if tag := stream.metadata.get("DURATION"):
-        return sum(
-            float(component) * 60**power for power, component in enumerate(tag.split(":")[::-1])
-        )
+        return sum(float(x) * 60**power for power, x in enumerate(reversed(tag.split(":"))))
     return (video.duration or 0) / 1e6 if len(video.streams) == 1 else 0
 
 

@@ -32,14 +32,7 @@ FROZEN_VIT_BACKBONE_NAME = "build_resnet_trunk_fpn_backbone"
 # The name of the feature map that holds the tokens of the ViT's last block.
 VIT_FEATURE = "trunk"
 _CANVAS_MULTIPLE = 32
-_RANDOM_AUGMENTATION_KEYS = (
-    "TILE_SIZE",
-    "SCALE_JITTER",
-    "COLOR_JITTER",
-    "ROTATION",
-    "MOSAIC",
-    "COPY_PASTE",
-)
+_RANDOM_KEYS = "TILE_SIZE", "SCALE_JITTER", "COLOR_JITTER", "ROTATION", "MOSAIC", "COPY_PASTE"
 
 
 class FrozenViT(nn.Module):
@@ -63,10 +56,8 @@ class FrozenViT(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # The heads depend on the transform that they were trained with. Up to 0.4.0 there was none.
         if any(name.startswith(f"{prefix}model.") for name in state):
-            transform, device = (
-                state.get(f"{prefix}input_transform"),
-                next(self.parameters()).device,
-            )
+            transform = state.get(f"{prefix}input_transform")
+            device = next(self.parameters()).device
             self.input_transform = None if transform is None else transform.to(device, copy=True)
             self.cache = None
         super()._load_from_state_dict(state, prefix, *args)
@@ -146,7 +137,7 @@ def repeats_images(cfg: CfgNode) -> bool:
     """Return whether the augmentations have few outcomes, so that training images repeat."""
     settings = cfg.INPUT
     is_range = settings.MIN_SIZE_TRAIN_SAMPLING == "range" and len({*settings.MIN_SIZE_TRAIN}) > 1
-    is_random = settings.CROP.ENABLED or any(settings[key] for key in _RANDOM_AUGMENTATION_KEYS)
+    is_random = settings.CROP.ENABLED or any(settings[key] for key in _RANDOM_KEYS)
     return bool(settings.VARIANT_COUNT) or not (is_range or is_random)
 
 

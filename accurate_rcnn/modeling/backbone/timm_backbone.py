@@ -98,9 +98,8 @@ class TimmStages(TimmBottomUp):
         self._indices = [indices[stride] for stride in _STRIDES.values()]
         self._is_channels_last = str(getattr(model, "output_fmt", "")).endswith("NHWC")
         # `group_matcher` does not apply to a `features_only` model, which renames the stages.
-        channels, self._layer_names = self._probe(
-            lambda x: list(self(x).values()), list(_STRIDES.values())
-        )
+        strides = list(_STRIDES.values())
+        channels, self._layer_names = self._probe(lambda x: list(self(x).values()), strides)
         self._out_feature_channels = dict(zip(_STRIDES, channels))
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:

@@ -72,9 +72,8 @@ class PaddedDenseDetector(PaddedDetector):
     max_detections_per_image: int
 
     def __init__(self, *, nms_power: float = 0.0, frm_channels: int = 0, **kwargs: Any) -> None:
-        for tower in (
-            (kwargs["head"].cls_subnet, kwargs["head"].bbox_subnet) if frm_channels else ()
-        ):
+        head = kwargs["head"]
+        for tower in (head.cls_subnet, head.bbox_subnet) if frm_channels else ():
             index = max(i for i, layer in enumerate(tower) if isinstance(layer, nn.Conv2d))
             tower[index] = ReassignedConv(tower[index], frm_channels)
         super().__init__(**kwargs)
@@ -211,9 +210,8 @@ class PaddedDenseDetector(PaddedDetector):
         if not training:
             return model.forward_inference(images, levels, predictions)
         gt_instances = [example["instances"].to(self.device) for example in examples]
-        return TrainingOutputs(
-            model.forward_training(images, levels, predictions, gt_instances), {}
-        )
+        losses = model.forward_training(images, levels, predictions, gt_instances)
+        return TrainingOutputs(losses, {})
 
 
 def _separate_classes(boxes: Tensor, classes: Tensor, class_count: int) -> Tensor:

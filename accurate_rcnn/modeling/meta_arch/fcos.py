@@ -109,14 +109,12 @@ class AccurateFCOS(PaddedDenseDetector, FCOS):
         # A target without area would make the gradient NaN, even under a weight of 0.
         gt_boxes = torch.where(is_positive[:, None], gt_boxes, anchors)
         boxes, weights = self.box2box_transform.apply_deltas(deltas, anchors), is_positive.float()
+        centerness = centerness_weight(gt_boxes, anchors, 1.0)
         return {
             "loss_fcos_cls": class_loss,
             "loss_fcos_loc": (self.box_loss.box_function(boxes, gt_boxes) * weights).sum(),
             "loss_fcos_ctr": F.binary_cross_entropy_with_logits(
-                centerness_logits[:, 0],
-                centerness_weight(gt_boxes, anchors, 1.0),
-                weights,
-                reduction="sum",
+                centerness_logits[:, 0], centerness, weights, reduction="sum"
             ),
         }
 

@@ -133,13 +133,10 @@ class EIoURPN(RPNAdapter):
         """`labels` is Tensor[N, S]. Each other argument has one value or box per label."""
         image_count, labels = len(labels), labels.flatten()
         deltas, anchors, targets = (boxes.flatten(0, -2) for boxes in (deltas, anchors, targets))
-        is_positive = labels == 1
+        is_positive, weights = labels == 1, (labels >= 0).float()
         sums = {
             "loss_rpn_cls": F.binary_cross_entropy_with_logits(
-                logits.flatten().float(),
-                is_positive.float(),
-                (labels >= 0).float(),
-                reduction="sum",
+                logits.flatten().float(), is_positive.float(), weights, reduction="sum"
             ),
             "loss_rpn_loc": self.box_loss(deltas, anchors, targets, is_positive),
         }
@@ -174,11 +171,7 @@ class EIoURPN(RPNAdapter):
                 logits[index] = torch.where(exists, by_cell, -math.inf).flatten(1)
         grid = AnchorGrid(self.anchor_generator, levels)
         return self._select_proposals(
-            logits,
-            deltas,
-            lambda indices: grid.compute_boxes(grid.locate(indices)),
-            image_sizes,
-            limits,
+            logits, deltas, lambda x: grid.compute_boxes(grid.locate(x)), image_sizes, limits
         )
 
     def _select_proposals(

@@ -24,9 +24,7 @@ def predict_all_anchors(head: Any, levels: list[Tensor]) -> tuple[list[Tensor], 
     if not is_standard_head(head):
         logits, deltas = ([x.permute(0, 2, 3, 1) for x in outputs] for outputs in head(levels))
     else:
-        predictions = [
-            _apply_predictors(head, head.conv(level).permute(0, 2, 3, 1)) for level in levels
-        ]
+        predictions = [_apply_predictors(head, head.conv(x).permute(0, 2, 3, 1)) for x in levels]
         logits, deltas = map(list, zip(*predictions))
     return [x.flatten(1) for x in logits], [x.reshape(x.shape[0], -1, 4) for x in deltas]
 

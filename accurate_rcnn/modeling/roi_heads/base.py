@@ -56,69 +56,57 @@ class BaseFRMROIHeads(ROIHeadsAdapter):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
-        components = super().from_config(cfg, input_shape)
+        components, heads = super().from_config(cfg, input_shape), cfg.MODEL.ROI_HEADS
         if cfg.MODEL.EIOU.ROI_MATCH_ON:
-            heads, power = cfg.MODEL.ROI_HEADS, cfg.MODEL.EIOU.CENTERNESS_POWER
-            components["eiou_matcher"] = EIoUMatcher(
-                heads.IOU_THRESHOLDS, heads.IOU_LABELS, power=power
-            )
+            thresholds, power = heads.IOU_THRESHOLDS, cfg.MODEL.EIOU.CENTERNESS_POWER
+            components["eiou_matcher"] = EIoUMatcher(thresholds, heads.IOU_LABELS, power=power)
         if cfg.MODEL.ROI_BOX_HEAD.DIRECT_CLASSES_ON and VIT_FEATURE in input_shape:
-            components["direct_classifier"] = DirectClassifier(
-                input_shape[VIT_FEATURE], cfg.MODEL.ROI_HEADS.NUM_CLASSES
-            )
-        pass_count = cfg.MODEL.ROI_HEADS.PASS_COUNT_TEST
+            vit_shape = input_shape[VIT_FEATURE]
+            components["direct_classifier"] = DirectClassifier(vit_shape, heads.NUM_CLASSES)
+        pass_count, jittered_gt_count = heads.PASS_COUNT_TEST, heads.JITTERED_GT_COUNT
         if pass_count > 1 and not cfg.MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG:
             raise UserError(
                 f"MODEL.ROI_HEADS.PASS_COUNT_TEST {pass_count} needs "
                 "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG. Set that, or the count to 1."
             )
-        jittered_gt_count = cfg.MODEL.ROI_HEADS.JITTERED_GT_COUNT
         return components | {"jittered_gt_count": jittered_gt_count, "test_pass_count": pass_count}
 
     @classmethod
     def _init_box_head(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
         components = super()._init_box_head(cfg, input_shape)
-        components |= _build_pooler("box_pooler", cfg, cfg.MODEL.ROI_BOX_HEAD, input_shape)
-        if "box_head" in components:
-            components["box_predictor"] = AccurateOutputLayers(
-                cfg, components["box_head"].output_shape
-            )
+        if pooler := _build_pooler(cfg, cfg.MODEL.ROI_BOX_HEAD, input_shape):
+            components["box_pooler"] = pooler
+        if (head := components.get("box_head")) is not None:
+            components["box_predictor"] = AccurateOutputLayers(cfg, head.output_shape)
         else:
             components["box_predictors"] = [
-                AccurateOutputLayers(
-                    cfg, head.output_shape, box2box_transform=stock_predictor.box2box_transform
-                )
-                for head, stock_predictor in zip(
-                    components["box_heads"], components["box_predictors"]
-                )
+                AccurateOutputLayers(cfg, x.output_shape, box2box_transform=stock.box2box_transform)
+                for x, stock in zip(components["box_heads"], components["box_predictors"])
             ]
         return components
 
     @classmethod
     def _init_mask_head(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
         components = super()._init_mask_head(cfg, input_shape)
-        return components and components | _build_pooler(
-            "mask_pooler", cfg, cfg.MODEL.ROI_MASK_HEAD, input_shape
-        )
+        if components and (pooler := _build_pooler(cfg, cfg.MODEL.ROI_MASK_HEAD, input_shape)):
+            components["mask_pooler"] = pooler
+        return components
 
     def get_box_stages(self) -> list[BoxStage]:
         return [BoxStage(self.box_head, self.box_predictor, self.proposal_matcher, "")]
 
 
-def _build_pooler(
-    key: str, cfg: CfgNode, head: CfgNode, input_shape: Shapes
-) -> dict[str, FRMPooler]:
-    """Return `{key: FRMPooler}`, or `{}` if `head.POOLER_TYPE` needs the stock pooler."""
+def _build_pooler(cfg: CfgNode, head: CfgNode, input_shape: Shapes) -> FRMPooler | None:
+    """Return the pooler for `head`, or None if `head.POOLER_TYPE` needs the stock one."""
     if head.POOLER_TYPE != "ROIAlignV2":
         if cfg.MODEL.FRM.ENABLED:
             raise UserError(f"MODEL.FRM.ENABLED needs POOLER_TYPE ROIAlignV2: {head.POOLER_TYPE}.")
-        return {}
+        return None
     shapes = [input_shape[name] for name in cfg.MODEL.ROI_HEADS.IN_FEATURES]
-    pooler = FRMPooler(
+    return FRMPooler(
         head.POOLER_RESOLUTION,
         scales=[1 / shape.stride for shape in shapes],
         sampling_ratio=head.POOLER_SAMPLING_RATIO,
         in_channels=shapes[0].channels,
         frm_channels=cfg.MODEL.FRM.CHANNELS if cfg.MODEL.FRM.ENABLED else 0,
     )
-    return {key: pooler}

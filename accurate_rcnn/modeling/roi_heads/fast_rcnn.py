@@ -165,9 +165,8 @@ class AccurateOutputLayers(OutputLayersAdapter):
         is_valid = is_valid & (boxes.sum(2) + scores.sum(2)).isfinite()
         scores = torch.where(is_valid[..., None], scores[..., :-1], -math.inf).transpose(1, 2)
         boxes = boxes.reshape(boxes.shape[0], roi_count, -1, self.geometry.coordinate_count)
-        boxes = (
-            self.geometry.clip(boxes, image_sizes).transpose(1, 2).expand(-1, class_count, -1, -1)
-        )
+        boxes = self.geometry.clip(boxes, image_sizes)
+        boxes = boxes.transpose(1, 2).expand(-1, class_count, -1, -1)
         limit = limits.detection_count or self.test_topk_per_image
         threshold = limits.get_score_threshold(self.test_score_thresh)
         kept, is_kept = get_backend(boxes.device).select_by_nms(

@@ -151,10 +151,9 @@ class FRMROIHeads(BaseFRMROIHeads):
     ) -> LabelledRoIs:
         backend = get_backend(boxes.device)
         gt_indices = backend.assign_objects(ground_truth.boxes, ground_truth.counts, boxes)
+        gt_classes = ground_truth.classes.gather(1, gt_indices)
         other_classes = torch.where(labels == 0, self.num_classes, -1)
-        classes = torch.where(
-            labels == 1, ground_truth.classes.gather(1, gt_indices), other_classes
-        )
+        classes = torch.where(labels == 1, gt_classes, other_classes)
         return LabelledRoIs(boxes, classes, gt_indices)
 
     def _count_samples(self, classes: Tensor, prefix: str) -> dict[str, Tensor]:
@@ -183,10 +182,8 @@ class FRMROIHeads(BaseFRMROIHeads):
         logits = self._run_mask_head(pyramid, boxes, classes, is_valid)
 
         def build_targets(image: Tensor, gt_index: Tensor, boxes: Tensor) -> list[Tensor]:
-            masks, gt_boxes = (
-                ground_truth.masks[image, gt_index],
-                ground_truth.boxes[image, gt_index],
-            )
+            masks = ground_truth.masks[image, gt_index]
+            gt_boxes = ground_truth.boxes[image, gt_index]
             return [resample_masks(masks, gt_boxes, boxes, logits.shape[2])]
 
         (targets,) = get_backend(boxes.device).map_rows(build_targets, is_valid, *objects, boxes)
