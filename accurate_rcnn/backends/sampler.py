@@ -87,9 +87,7 @@ class Sampler:
             (first_row + cell * (width * self.planes), cell_weight * weight)
             for cell, cell_weight in _find_neighbours(y, height)
         ]
-        columns = [
-            (cell * self.planes, cell_weight) for cell, cell_weight in _find_neighbours(x, width)
-        ]
+        columns = [(cell * self.planes, share) for cell, share in _find_neighbours(x, width)]
         rows = torch.cat([line + column for line, _ in lines for column, _ in columns], -1)
         weights = torch.cat([a * b for _, a in lines for _, b in columns], -1)
         return self._sum_rows(rows, weights).view(*rows.shape[:-1], self.channels).to(self.dtype)

@@ -10,7 +10,7 @@ import torch
 from ..errors import UserError
 from ..utils.log import logger
 from .base import Backend
-from .cpu import CpuBackend, WinogradCpuBackend
+from .cpu import CpuBackend
 
 _active_backend: ContextVar[Backend | None] = ContextVar("backend", default=None)
 
@@ -22,7 +22,8 @@ def load_backend(name: str) -> Backend:
         from .triton import TritonBackend
 
         return TritonBackend()
-    return {"torch": Backend, "cpu": CpuBackend, "winograd": WinogradCpuBackend}[name]()
+    backends = {"torch": Backend(), "cpu": CpuBackend(), "winograd": CpuBackend(uses_winograd=True)}
+    return backends[name]
 
 
 def get_backend(device: torch.device) -> Backend:

@@ -1,6 +1,7 @@
 """Checks of config values for which Detectron2 has only an assertion, or no check."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from detectron2.config import CfgNode
@@ -58,26 +59,17 @@ def validate_config(cfg: CfgNode) -> None:
         raise UserError(
             f"INPUT.TILE_SIZE is {tile_size}; give at least {MIN_TILE_SIZE} pixels, or 0 for none."
         )
-    match cfg.INPUT.SCALE_JITTER:
-        case ():
-            pass
-        case (int() | float() as low, int() | float() as high) if 0 < low <= high < math.inf:
-            pass
-        case other:
-            raise UserError(f"INPUT.SCALE_JITTER is {other}; give (MIN, MAX), as in (0.5, 2).")
+    scales, levels = cfg.INPUT.SCALE_JITTER, cfg.INPUT.PIXEL_RANGE
+    if scales and not (_is_number_pair(scales) and 0 < scales[0] <= scales[1] < math.inf):
+        raise UserError(f"INPUT.SCALE_JITTER is {scales}; give (MIN, MAX), as in (0.5, 2).")
     if not 0 <= (decay := cfg.SOLVER.EMA_DECAY) < 1:
         raise UserError(f"SOLVER.EMA_DECAY is {decay}; it must be at least 0 and below 1.")
     if not 0 <= (minutes := cfg.SOLVER.MAX_MINUTES) < math.inf:
         raise UserError(f"SOLVER.MAX_MINUTES is {minutes}; give a number above 0, or 0 for none.")
     if not cfg.SOLVER.BASE_LR > 0:
         raise UserError(f"SOLVER.BASE_LR is {cfg.SOLVER.BASE_LR}; it must be above 0.")
-    match cfg.INPUT.PIXEL_RANGE:
-        case ():
-            pass
-        case (int() | float() as low, int() | float() as high) if low < high:
-            pass
-        case other:
-            raise UserError(f"INPUT.PIXEL_RANGE is {other}; give (BLACK, WHITE), as in (0, 4095).")
+    if levels and not (_is_number_pair(levels) and levels[0] < levels[1]):
+        raise UserError(f"INPUT.PIXEL_RANGE is {levels}; give (BLACK, WHITE), as in (0, 4095).")
     resnet = cfg.MODEL.RESNETS
     if resnet.DEPTH < 50 and resnet.RES2_OUT_CHANNELS != 64:
         raise UserError(f"ResNet-{resnet.DEPTH} needs MODEL.RESNETS.RES2_OUT_CHANNELS 64.")
@@ -88,3 +80,7 @@ def validate_config(cfg: CfgNode) -> None:
         raise UserError(
             f"The device is {cfg.MODEL.DEVICE!r}; this machine has {', '.join(devices)}."
         )
+
+
+def _is_number_pair(values: Sequence[object]) -> bool:
+    return len(values) == 2 and all(isinstance(value, int | float) for value in values)

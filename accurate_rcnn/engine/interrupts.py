@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM wait for the end of a step, so that there is a whole state to save."""
+"""Defers Ctrl-C and SIGTERM to the end of a step, where the training state can be saved."""
 
 import signal
 import threading

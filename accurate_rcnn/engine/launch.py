@@ -195,7 +195,7 @@ def _run_rank(
     # Wait for rank 0's report in `all_gather`, which uses gloo. NCCL would time out.
     comm.all_gather(None)
     comm.synchronize()
-    # A group that outlives the interpreter aborts it: gloo's threads then ask for the GIL.
+    # Destroy the groups now. At interpreter shutdown, gloo's threads acquire the GIL and abort.
     comm._LOCAL_PROCESS_GROUP = None
     comm._get_global_gloo_group.cache_clear()
     gc.collect()

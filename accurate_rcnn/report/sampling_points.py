@@ -1,4 +1,4 @@
-"""Where FRM moves the pooler's sampling points, on a few of the model's detections."""
+"""Figures of how FRM moves the pooler's sampling points, for a few detections."""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,4 @@
-"""A small classifier whose prediction for an image never depends on that image's own samples."""
+"""A cross-validated perceptron, which scores each image's samples without training on them."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""What a model's detections say about one image's labels, as feature vectors.
+"""Features that measure how well a model's detections support one image's labels.
 
 Glossary:
     D: detections

@@ -13,8 +13,13 @@ from .winograd import WinogradConvFunction, amortizes_weight_transform, supports
 
 
 class CpuBackend(Backend):
+    """With `uses_winograd`, large 3x3 convolutions in fp32 are faster, and differ by about 1e-5."""
+
     name = "cpu"
     sampler_class = CpuSampler
+
+    def __init__(self, uses_winograd: bool = False) -> None:
+        self.uses_winograd = uses_winograd
 
     def check_device(self, device: torch.device) -> None:
         if device.type != "cpu":
@@ -30,7 +35,13 @@ class CpuBackend(Backend):
         relu: bool,
     ) -> Tensor:
         dtype = get_compute_dtype(x)
-        if dtype != torch.bfloat16 or not x.numel() or not _has_bf16_kernels():
+        uses_winograd = self.uses_winograd and dtype == torch.float32
+        if uses_winograd and supports_winograd(weight, shape) and amortizes_weight_transform(x):
+            if residual is None:
+                return WinogradConvFunction.apply(x, weight, bias, relu)
+            output = WinogradConvFunction.apply(x, weight, bias, False) + residual
+            return output.relu_() if relu else output
+        if not (dtype == torch.bfloat16 and x.numel() and _has_bf16_kernels()):
             return super().convolve(x, weight, bias, residual, shape, relu)
         x, weight = to_channels_last(x, dtype), to_channels_last(weight, dtype)
         bias = None if bias is None else bias.to(dtype)
@@ -62,27 +73,6 @@ class CpuBackend(Backend):
 
     def map_rows(self, function: RowFunction, is_valid: Tensor, *inputs: Tensor) -> list[Tensor]:
         return map_valid_rows(function, is_valid, *inputs)
-
-
-class WinogradCpuBackend(CpuBackend):
-    """Its large 3x3 convolutions in fp32 are faster, and differ from stock's by about 1e-5."""
-
-    def convolve(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        shape: ConvShape,
-        relu: bool,
-    ) -> Tensor:
-        is_fp32 = get_compute_dtype(x) == torch.float32
-        if not (is_fp32 and supports_winograd(weight, shape) and amortizes_weight_transform(x)):
-            return super().convolve(x, weight, bias, residual, shape, relu)
-        if residual is None:
-            return WinogradConvFunction.apply(x, weight, bias, relu)
-        output = WinogradConvFunction.apply(x, weight, bias, False) + residual
-        return output.relu_() if relu else output
 
 
 def _has_bf16_kernels() -> bool:

@@ -58,9 +58,7 @@ class _OverlapSearch:
         pairs = self._measure_pairs(objects, is_likely)
         max_iou = self._compute_max_iou(len(objects), pairs[0], pairs[2])
         remaining_pairs = self._measure_pairs(objects, (bound > max_iou[:, None]) & ~is_likely)
-        object_indices, run, pair_ious, pair_eious = (
-            torch.cat(tensors) for tensors in zip(pairs, remaining_pairs)
-        )
+        object_indices, run, pair_ious, pair_eious = map(torch.cat, zip(pairs, remaining_pairs))
         max_iou = self._compute_max_iou(len(objects), object_indices, pair_ious)
         max_iou = max_iou[object_indices, None]
 
@@ -70,15 +68,12 @@ class _OverlapSearch:
         pair, member = ((pair_ious == max_iou) & (max_iou > 0)).nonzero().unbind(1)
         self.is_best[run[pair], member] = True
 
-    def _measure_pairs(
-        self, objects: Tensor, is_selected: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _measure_pairs(self, objects: Tensor, is_selected: Tensor) -> tuple[Tensor, ...]:
         """Return each selected pair's object and run index, and its anchors' IoU and EIoU."""
         object_indices, run = is_selected.nonzero().unbind(1)
         iou_chunks, eiou_chunks = [], []
-        for object_chunk, runs in zip(
-            object_indices.split(_RUNS_PER_CHUNK), run.split(_RUNS_PER_CHUNK)
-        ):
+        chunks = zip(object_indices.split(_RUNS_PER_CHUNK), run.split(_RUNS_PER_CHUNK))
+        for object_chunk, runs in chunks:
             reference = objects[object_chunk, None]
             anchors = self.runs.index_select(1, runs).permute(1, 2, 0)
             iou_chunks.append(iou(reference, anchors))
@@ -88,6 +83,5 @@ class _OverlapSearch:
 
     @staticmethod
     def _compute_max_iou(count: int, object_indices: Tensor, pair_ious: Tensor) -> Tensor:
-        return pair_ious.new_zeros(count).scatter_reduce_(
-            0, object_indices, pair_ious.amax(1), "amax"
-        )
+        maxima = pair_ious.new_zeros(count)
+        return maxima.scatter_reduce_(0, object_indices, pair_ious.amax(1), "amax")

@@ -86,9 +86,8 @@ class Int8Conv:
         rounded = scaled_values.round()
         self.bias = weight.new_zeros(len(weight)) if bias is None else bias.detach()
         if input_mean is not None:
-            self.bias = self.bias + self.scales * (
-                scaled_values.sub_(rounded).sum((2, 3)) @ input_mean
-            )
+            rounding_errors = scaled_values.sub_(rounded).sum((2, 3))
+            self.bias = self.bias + self.scales * (rounding_errors @ input_mean)
         self.weight = rounded.to(torch.int8).contiguous()
         self._packed: Tensor | None = None
 
@@ -118,21 +117,11 @@ class Int8Conv:
             return torch.ops.onednn.qconv_pointwise(
                 *operands, self.bias, *self.shape, *output, *activation
             )
-        summand, *summand_quantization = (
-            residual
-            if isinstance(residual, Quantized)
-            else (to_channels_last(residual, self.dtype), 1.0, 0)
-        )
+        if not isinstance(residual, Quantized):
+            residual = Quantized(to_channels_last(residual, self.dtype), 1.0, 0)
+        summation = residual.scale, residual.zero, "sum", 1.0
         return torch.ops.onednn.qconv2d_pointwise.binary(
-            *operands,
-            summand,
-            self.bias,
-            *self.shape,
-            *output,
-            *summand_quantization,
-            "sum",
-            1.0,
-            *activation,
+            *operands, residual.data, self.bias, *self.shape, *output, *summation, *activation
         )
 
 

@@ -36,7 +36,7 @@ class Checkpointer(DetectionCheckpointer):
         self.history = self.history._replace(trained_on=keys)
 
     def load(self, path: str, *_args: Any, **_options: Any) -> dict[str, Any]:
-        """As a warm start. `Trainer.resume_or_load` continues a run."""
+        """Load `path` as a warm start. `Trainer.resume_or_load` resumes a run instead."""
         if path:
             checkpoint, class_names = read_checkpoint(path), self.cfg.MODEL.ROI_HEADS.CLASS_NAMES
             load_weights(self.model, checkpoint, warm_start=True, class_names=class_names)

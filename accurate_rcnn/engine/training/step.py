@@ -126,7 +126,7 @@ class Step(SimpleTrainer):
             raise build_divergence_error(when, str(error), batch.file_names) from None
         total = torch.stack([loss.float() for loss in outputs.losses.values()]).sum()
         (total * loss_scale).backward()
-        self.log.add_part(outputs, batch.file_names)
+        self.log.add_microbatch(outputs, batch.file_names)
 
     def close(self) -> None:
         """End the data loader's workers, and free the graphs' memory."""

@@ -17,14 +17,14 @@ _READ_PERIOD = 10
 _UNREAD_STEP_COUNT = 2  # the work that stays queued on the device during a read
 
 
-class _PendingPart(NamedTuple):
+class _PendingMicrobatch(NamedTuple):
     loss_names: list[str]
     statistic_names: list[str]
     values: HostCopy
     file_names: list[str]
 
 
-class _Part(NamedTuple):
+class _Microbatch(NamedTuple):
     losses: dict[str, float]
     statistics: dict[str, float]
     file_names: list[str]
@@ -34,19 +34,21 @@ class StepLog:
     """Every rank must make the same calls, because a read gathers from all of them."""
 
     def __init__(self) -> None:
-        self._parts: list[_PendingPart] = []
-        self._steps: deque[tuple[int, float, list[_PendingPart]]] = deque()
+        self._pending: list[_PendingMicrobatch] = []
+        self._steps: deque[tuple[int, float, list[_PendingMicrobatch]]] = deque()
         self._step_count = 0
 
-    def add_part(self, outputs: TrainingOutputs, file_names: list[str]) -> None:
-        """Record one of the `SOLVER.ACCUMULATE_STEPS` parts of the current step."""
+    def add_microbatch(self, outputs: TrainingOutputs, file_names: list[str]) -> None:
+        """Record one of the `SOLVER.ACCUMULATE_STEPS` microbatches of the current step."""
         losses, statistics = outputs
         values = torch.stack([x.detach().float() for x in (*losses.values(), *statistics.values())])
-        self._parts.append(_PendingPart([*losses], [*statistics], HostCopy(values), file_names))
+        self._pending.append(
+            _PendingMicrobatch([*losses], [*statistics], HostCopy(values), file_names)
+        )
 
     def end_step(self, iteration: int, data_time: float) -> None:
-        self._steps.append((iteration, data_time, self._parts))
-        self._parts, self._step_count = [], self._step_count + 1
+        self._steps.append((iteration, data_time, self._pending))
+        self._pending, self._step_count = [], self._step_count + 1
         if self._step_count == 1:  # so that hooks find the losses' names
             self.flush()
         elif self._step_count % _READ_PERIOD == 0:
@@ -59,31 +61,31 @@ class StepLog:
         """
         steps = []
         while len(self._steps) > unread_count:
-            iteration, data_time, parts = self._steps.popleft()
-            steps.append((iteration, data_time, list(map(_read_part, parts))))
+            iteration, data_time, pending = self._steps.popleft()
+            steps.append((iteration, data_time, list(map(_read_microbatch, pending))))
         for ranks in zip(*comm.all_gather(steps)):
-            all_parts = [part for *_, parts in ranks for part in parts]
-            _check_losses(ranks[0][0], all_parts)
+            microbatches = [x for *_, rank_microbatches in ranks for x in rank_microbatches]
+            _check_losses(ranks[0][0], microbatches)
             if comm.is_main_process():
-                _store_means(all_parts, max(data_time for _, data_time, _ in ranks))
+                _store_means(microbatches, max(data_time for _, data_time, _ in ranks))
 
 
-def _read_part(part: _PendingPart) -> _Part:
-    values = part.values.wait().tolist()
-    statistics = dict(zip(part.statistic_names, values[len(part.loss_names) :]))
-    return _Part(dict(zip(part.loss_names, values)), statistics, part.file_names)
+def _read_microbatch(pending: _PendingMicrobatch) -> _Microbatch:
+    values = pending.values.wait().tolist()
+    statistics = dict(zip(pending.statistic_names, values[len(pending.loss_names) :]))
+    return _Microbatch(dict(zip(pending.loss_names, values)), statistics, pending.file_names)
 
 
-def _check_losses(iteration: int, parts: list[_Part]) -> None:
-    for losses, _, file_names in parts:
+def _check_losses(iteration: int, microbatches: list[_Microbatch]) -> None:
+    for losses, _, file_names in microbatches:
         if names := [name for name, value in losses.items() if not math.isfinite(value)]:
             reason = f"{', '.join(names)} is not finite."
             raise build_divergence_error(f"at step {iteration + 1}", reason, file_names)
 
 
-def _store_means(parts: list[_Part], data_time: float) -> None:
+def _store_means(microbatches: list[_Microbatch], data_time: float) -> None:
     samples = defaultdict(list)
-    for losses, statistics, _ in parts:
+    for losses, statistics, _ in microbatches:
         for name, value in (losses | statistics | {"total_loss": sum(losses.values())}).items():
             samples[name].append(value)
     means = {name: fmean(values) for name, values in samples.items()}

@@ -10,7 +10,7 @@ from ...problem_types import ProblemType
 from ...records import normalize_id
 from . import coco_dialects
 from .geometry import build_rectangle, convert_centred_box
-from .labels import PARSE_ERRORS, Entry, Labels, parse_class_name
+from .labels import PARSE_ERRORS, Entry, Labels, name_invalid_file, parse_class_name
 
 
 def add_coco_files(labels: Labels, contents: dict[str, Any], has_other_labels: bool) -> None:
@@ -47,16 +47,13 @@ def is_coco(content: Any) -> bool:
 
 def add_coco_file(labels: Labels, content: dict[str, Any], source: str) -> None:
     """Add the parsed COCO file `content`, whose relative path is `source`, to `labels`."""
-    try:
+    with name_invalid_file(source, "COCO"):
         names = _read_categories(content["categories"])
         entries = _read_images(content["images"], source)
         annotations = content.get("annotations") or []
         image_ids = [normalize_id(annotation["image_id"]) for annotation in annotations]
         for image_id in find_draft_ids(content):
             entries[normalize_id(image_id)].is_draft = True
-    except PARSE_ERRORS as error:
-        reason = f"an entry has no {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{source} is not a valid COCO file: {reason}.") from None
 
     if coco_dialects.has_corner_boxes(annotations):
         raise UserError(
