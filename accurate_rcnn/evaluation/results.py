@@ -30,7 +30,7 @@ def write_results(path: Path, split: Split, detections: list[Detections]) -> Non
     id_by_name = {name: key for key, name in split.categories.items()}
     results = []
     for record, image in zip(split.records, detections):
-        for index, box in enumerate(to_xywh(image.boxes).round(3).tolist()):
+        for index, box in enumerate(to_xywh(image.boxes).round(5).tolist()):
             if (name := split.classes[image.labels[index]]) in id_by_name:
                 ids = {"image_id": record["image_id"], "category_id": id_by_name[name]}
                 result = ids | {"bbox": box, "score": round(float(image.scores[index]), 7)}
