@@ -23,9 +23,11 @@ def read_camera_frames(index: int) -> Iterator[tuple[np.ndarray, FrameTime]]:
 
     queue: SimpleQueue[tuple[np.ndarray, FrameTime] | Exception | None] = SimpleQueue()
     is_stopped = threading.Event()
-    device, device_format, options = f"/dev/video{index}", "v4l2", {}
-    if sys.platform == "darwin":
-        device, device_format, options = str(index), "avfoundation", {"framerate": "30"}
+    device, device_format, options = (
+        (str(index), "avfoundation", {"framerate": "30"})
+        if sys.platform == "darwin"
+        else (f"/dev/video{index}", "v4l2", {})
+    )
 
     def capture_frames() -> None:
         try:
