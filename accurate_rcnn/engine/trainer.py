@@ -73,11 +73,9 @@ class Trainer(DefaultTrainer):
         if comm.is_main_process():  # so that they are not read as data
             names = [x for x in (*LOG_NAMES, "inference") if not (self.directory.path / x).exists()]
             claim_paths(self.directory.path, names)
-        names = {*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST}
+        is_registered = {*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST} <= set(DatasetCatalog)
         # Whether the run is resumed is not known until `resume_or_load`.
-        self._reads_data = datasets is None and not (
-            is_resolved(cfg) and names <= {*DatasetCatalog}
-        )
+        self._reads_data = datasets is None and not (is_resolved(cfg) and is_registered)
         if self._reads_data:
             source, checkpoint = self.directory.find_last_checkpoint() or cfg.MODEL.WEIGHTS, None
             with suppress(UserError):  # `resume_or_load` reports it
