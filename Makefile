@@ -1,7 +1,8 @@
 ENV := .conda
 BIN := $(ENV)/bin
 READY := $(ENV)/.ready
-PYTHON ?= python3
+# Not the environment's own Python, which a rebuild deletes.
+PYTHON ?= $(firstword $(filter-out $(abspath $(BIN))/%,$(wildcard $(subst :,/python3 ,$(PATH):))))
 
 .PHONY: env test lint demo bench check-gpu bench-scale ablation
 
