@@ -171,7 +171,9 @@ def _index_images(records: list[Record], references: set[int | str]) -> dict[int
     # A path may be relative to another working directory, so it is matched by suffix.
     by_suffix: dict[str, list[int]] = defaultdict(list)
     for index, path in enumerate(paths):
-        for path_suffix in _list_path_suffixes(path):
+        # A draft's images are links, and its predictions name their targets.
+        target = os.readlink(path) if os.path.islink(path) else path
+        for path_suffix in {*_list_path_suffixes(path), *_list_path_suffixes(target)}:
             by_suffix[path_suffix].append(index)
     by_path = {}
     for reference in references:
